@@ -1,0 +1,155 @@
+"""The ways in which a value leaves the graph. None of them loses a gradient silently."""
+
+from typing import Any
+
+import numpy as np
+
+from lazyad.errors import ConversionError, located
+from lazyad.graph import leaves
+from lazyad.graph.arrays import detached, read_only, type_name
+from lazyad.graph.cache import cached_output, may_be_stale
+from lazyad.graph.handles import ArrayNode, LeafNode, extends, is_scalar
+from lazyad.graph.ledger import ledger
+from lazyad.graph.nodes import Node
+from lazyad.graph.record import apply, read
+from lazyad.graph.state import local
+from lazyad.ops.gradient_free import carries_gradient
+from lazyad.ops.python_floats import ARITHMETIC
+
+
+def _leaving(array: ArrayNode, target: str, *, outside_too: bool = False) -> Any:
+    if carries_gradient(array):
+        raise ConversionError(
+            located(
+                f"turning this {type_name(array.shape, array.dtype)} node into {target} would "
+                "lose its gradient",
+                "To keep it, use NumPy's functions on the node, and make arrays that hold nodes\n"
+                "with np.zeros_like(node) or np.stack, or inside the transformed function or\n"
+                "lazyad.trace(). To drop it on purpose, use .value or lazyad.stop_gradient.",
+            )
+        )
+    return read(array, outside_too=outside_too)
+
+
+def _whole_number(array: Any, rounding: Any) -> int:
+    """Guard only the integer, which stays the same for many values."""
+    rounded = rounding(array) + 0.0 if array.dtype.kind == "f" else array
+    return int(read(rounded, outside_too=True))
+
+
+def _is_traced(array: ArrayNode) -> bool:
+    return bool(local.state.scope and array.node.sources & ledger.live)
+
+
+def _state_of(node: Node) -> str:
+    if node.sources & ledger.exposed:
+        leaves.notice_writes(node.sources)
+    if not node.computed:
+        return "empty"
+    replayed = max((run.moment for run in node.runs), default=0)
+    stale = may_be_stale(node) and ledger.changed_since(replayed, node.sources)
+    return "stale" if stale and node.inputs else ""
+
+
+@extends(ArrayNode)
+class _Exits:
+    @property
+    def value(self: Any) -> Any:
+        """A copy of the cached output. It is not refreshed: that is what `forward` does."""
+        node = self.node
+        output = cached_output(node)
+        if local.state.scope and not may_be_stale(node):
+            read(self)
+        return detached(output)
+
+    def __bool__(self: Any) -> bool:
+        if self.size != 1:
+            return bool(np.empty(self.size))  # raises NumPy's own error
+        return bool(read(self if self.dtype == bool else self != 0, outside_too=True))
+
+    def __index__(self: Any) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return int(self)
+
+    def __int__(self) -> int:
+        return _whole_number(self, np.trunc)
+
+    __trunc__ = __int__
+
+    def __floor__(self) -> int:
+        return _whole_number(self, np.floor)
+
+    def __ceil__(self) -> int:
+        return _whole_number(self, np.ceil)
+
+    def __round__(self: Any, ndigits: int | None = None) -> Any:
+        return _whole_number(self, np.rint) if ndigits is None else np.round(self, ndigits)
+
+    def __float__(self: Any) -> float:
+        return float(_leaving(self, "a Python float or an element of a plain array"))
+
+    def __complex__(self: Any) -> complex:
+        return complex(_leaving(self, "a Python complex or an element of a plain array"))
+
+    def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
+        # Integers and booleans leave in order to index plain arrays, which is a decision.
+        value = _leaving(self, "a plain array", outside_too=self.dtype.kind in "biu")
+        if copy or not local.state.scope:
+            return np.array(value, dtype)
+        # The receiver may expect a write to reach the node, so a write has to fail.
+        return read_only(np.asarray(value, dtype))
+
+    def item(self: Any, *index: Any) -> Any:
+        if not _is_traced(self):
+            return np.asarray(read(self)).item(*index)
+        if not index:
+            element = self.reshape(())[()]
+        else:
+            element = self.flat[index[0]] if np.size(index) == 1 else self[tuple(np.ravel(index))]
+        if self.dtype.kind == "f":
+            return apply(ARITHMETIC[np.positive], (element,))
+        return element if self.dtype.kind == "c" else read(element, outside_too=True).item()
+
+    def tolist(self: Any) -> Any:
+        if not _is_traced(self) or self.dtype.kind in "biu":
+            return np.asarray(read(self)).tolist()
+        return [row.tolist() for row in self] if self.shape else self.item()
+
+    def __hash__(self: Any) -> int:
+        if local.state.scope and is_scalar(self.node):
+            return hash(read(self))
+        return id(self) >> 4
+
+    def __format__(self: Any, spec: str) -> str:
+        return format(cached_output(self.node), spec) if spec else str(self)
+
+    def __str__(self: Any) -> str:
+        return repr(self) if _state_of(self.node) else str(cached_output(self.node))
+
+    def __repr__(self: Any) -> str:
+        node, state = self.node, _state_of(self.node)
+        kind = type(self).__name__ if isinstance(self, LeafNode) else "CachedNode"
+        if state == "empty":
+            details = [type_name(node.shape, node.dtype)]
+        else:
+            array = np.asarray(cached_output(node))
+            details = [np.array2string(array, separator=", ", prefix=f"{kind}(")]
+            details += [f"dtype={array.dtype}"] if array.dtype != float else []
+        details += [f"name={node.name!r}"] if node.name is not None else []
+        details += [f"operator={node.operator}"] if node.operator else []
+        return f"{kind}({', '.join(details + [state] if state else details)})"
+
+
+@extends(LeafNode)
+class _LeafValue:
+    @property
+    def value(self: Any) -> Any:
+        """The leaf's array. Write to it or assign to it, and the graph notices."""
+        if local.state.scope:
+            read(self)
+        return leaves.expose(self.node)
+
+    @value.setter
+    def value(self: Any, data: Any) -> None:
+        self.assign(data)

@@ -1,0 +1,146 @@
+"""ndarray's attributes and methods."""
+
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from lazyad.dispatch.protocols import call_function
+from lazyad.graph.handles import ArrayNode, LeafNode, Variable, extends, is_scalar
+from lazyad.ops import views
+from lazyad.ops.aliasing import View, base_of, layout_of
+from lazyad.ops.arithmetic import astype
+from lazyad.ops.declare import unsupported
+from lazyad.ops.gradient_free import carries_gradient, through_numpy
+
+_SAME_AS_FUNCTION = (
+    "all any argmax argmin argpartition argsort choose cumprod cumsum diagonal dot max mean min "
+    "nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
+)
+
+
+class FlatIterator:
+    """What `.flat` gives: the elements in C order, to read or to write."""
+
+    def __init__(self, array: ArrayNode) -> None:
+        self.base = array
+
+    def __len__(self) -> int:
+        return int(self.base.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int | np.integer):
+            return self.base[np.unravel_index(range(len(self))[index], self.base.shape)]
+        return self.base.flatten()[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, int | np.integer):
+            self.base[np.unravel_index(range(len(self))[index], self.base.shape)] = value
+        else:
+            np.put(self.base, np.arange(len(self))[index], value)
+
+
+@extends(ArrayNode)
+class _Methods:
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: prod(self.shape))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+    strides = property(lambda self: layout_of(self).strides)
+    flags = property(lambda self: layout_of(self).view().flags)
+    device = property(lambda self: "cpu")
+    T = property(lambda self: call_function(np.transpose, (self,), {}))
+    mT = property(views.matrix_transpose)
+    real = property(np.real)
+    imag = property(np.imag)
+    flat = property(FlatIterator, lambda self, value: np.put(self, np.arange(self.size), value))
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
+
+    def transpose(self, *axes: Any) -> Any:
+        return call_function(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+
+    def flatten(self, order: str = "C") -> Any:
+        return np.copy(call_function(np.ravel, (self, order), {}))
+
+    def copy(self: Any, order: str = "C") -> Any:
+        return self if type(self) is not View and is_scalar(self.node) else views.copy(self, order)
+
+    def astype(
+        self: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+    ) -> Any:
+        if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
+            raise TypeError(f"Cannot cast from {self.dtype} to {np.dtype(dtype)} as {casting!r}")
+        result = astype(self, dtype, copy=copy)
+        return result if order == "K" else views.copy(result, order)
+
+    def view(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:
+            return _without_gradient("view")(self, *args, **kwargs)
+        return self[...]
+
+    def conjugate(self: Any) -> Any:
+        return np.conjugate(self) if self.dtype.kind == "c" else self
+
+    conj = conjugate
+
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
+        return call_function(np.clip, (self, min, max), options)
+
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        return call_function(np.compress, (condition, self, *args), kwargs)
+
+    def fill(self: Any, value: Any) -> None:
+        self[...] = np.reshape(value, ())
+
+    def sort(self: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.sort(self, int(axis), *args, **kwargs)
+
+    def partition(self: Any, kth: Any, axis: int = -1) -> None:
+        self[...] = np.partition(self, kth, int(axis))
+
+    def resize(self: Any, *shape: Any, refcheck: bool = True) -> None:
+        if base_of(self) is not self or isinstance(self, LeafNode) or not self.flags.c_contiguous:
+            raise ValueError("cannot resize this array: it does not own its data in C order")
+        if refcheck:
+            raise unsupported("ndarray.resize with refcheck=True", "Use reshape, or np.pad.")
+        shape = views.as_shape(shape[0] if len(shape) == 1 else shape)
+        kept = self.ravel()[: prod(shape)]
+        resized = np.pad(kept, (0, prod(shape) - kept.size)).reshape(shape).copy()
+        self.node, self.layout = resized.node, None
+
+    def __copy__(self: Any) -> Any:
+        return self.copy("K")
+
+    def __deepcopy__(self: Any, memo: Any) -> Any:
+        if isinstance(self, Variable):
+            return Variable(self.value, self.name, self.grad, self.requires_grad)
+        return self.copy("K")
+
+
+def _as_method(function: Any) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return call_function(function, args, kwargs)
+
+    method.__name__, method.__doc__ = function.__name__, f"See np.{function.__name__}."
+    return method
+
+
+def _without_gradient(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if carries_gradient(self):
+            raise unsupported(f"this call of ndarray.{name}", "Call it on .value.")
+        return through_numpy(getattr(np.ndarray, name), (self, *args), kwargs)
+
+    return method
+
+
+for _name in _SAME_AS_FUNCTION.split():
+    setattr(ArrayNode, _name, _as_method(getattr(np, _name)))
+for _name in "byteswap", "dump", "dumps", "getfield", "tobytes", "tofile":
+    setattr(ArrayNode, _name, _without_gradient(_name))

@@ -1,0 +1,1 @@
+"""Nodes, their cache, guards and the backward sweep. No particular op is known here."""

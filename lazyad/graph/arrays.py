@@ -1,0 +1,88 @@
+"""Plain arrays as they enter and leave a graph."""
+
+from typing import Any
+
+import array_api_compat
+import numpy as np
+from numpy import array, asarray, generic, ndarray
+
+from lazyad.errors import UnsupportedError, located
+
+Shape = tuple[int, ...]
+PYTHON_NUMBERS = frozenset({float, int, bool, complex})
+_SMALL_BYTES = 1 << 16
+
+
+class AbstractNode:
+    """Anything that has a place in a graph."""
+
+    __slots__ = ()
+
+
+def as_numeric(data: Any, *, copy: bool) -> Any:
+    """Return `data` as a base-class array of numbers in native byte order."""
+    if type(data) is not ndarray:
+        if hasattr(data, "__array_function__") and not isinstance(data, np.memmap | AbstractNode):
+            raise UnsupportedError(
+                located(
+                    f"a {type(data).__name__} has arithmetic of its own, which a graph would lose",
+                    "Pass a plain array: np.asarray(a), or a.filled(value) for a masked array.",
+                )
+            )
+        data = asarray(data)
+    dtype = data.dtype
+    if dtype.kind not in "fiubc":
+        kind = {"U": "strings", "S": "strings", "T": "strings", "O": "objects"}.get(dtype.kind)
+        raise UnsupportedError(
+            located(
+                f"a graph holds numbers, but this is an array of {kind or 'data'} (dtype {dtype})",
+                "Convert it first, for example with np.asarray(a, dtype=float).",
+            )
+        )
+    if not dtype.isnative:
+        return data.astype(dtype.newbyteorder("="))
+    return array(data) if copy else data
+
+
+def same_bits(a: Any, b: Any) -> bool:
+    """Compare two arrays exactly, so that NaN equals itself and -0.0 differs from 0.0."""
+    a, b = asarray(a), asarray(b)
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if a.nbytes <= _SMALL_BYTES or a.itemsize not in (1, 2, 4, 8):
+        return a.tobytes() == b.tobytes()
+    return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())
+
+
+def detached(value: Any) -> Any:
+    """Return a copy that is the caller's to keep or change."""
+    if type(value) is tuple:
+        return tuple(map(detached, value))
+    return array(value) if isinstance(value, ndarray) else value
+
+
+def read_only(value: Any) -> Any:
+    """Return a view through which foreign code cannot corrupt a cache."""
+    if type(value) is tuple:
+        return tuple(map(read_only, value))
+    if isinstance(value, ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+def namespace(value: Any) -> Any:
+    """Return the module that makes new arrays beside `value`."""
+    if isinstance(value, ndarray | generic) or not array_api_compat.is_array_api_obj(value):
+        return np
+    return array_api_compat.array_namespace(value)
+
+
+def stand_in(shape: Shape, dtype: Any) -> Any:
+    """Return an array of this shape and dtype that takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def type_name(shape: Shape | None, dtype: Any) -> str:
+    """Spell a shape and dtype for a message, as in float64[3, 4]."""
+    return "unknown" if shape is None else f"{dtype}[{', '.join(map(str, shape))}]"

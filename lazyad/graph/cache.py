@@ -1,0 +1,153 @@
+"""Keeping cached outputs fresh."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from numpy import array, ndarray
+
+from lazyad.errors import EmptyNodeError, located
+from lazyad.graph import guards
+from lazyad.graph.arrays import type_name
+from lazyad.graph.leaves import notice_writes
+from lazyad.graph.ledger import ledger, tick
+from lazyad.graph.nodes import Node, ancestors, describe
+
+
+def evaluate(node: Node, values: Sequence[Any]) -> Any:
+    """Apply a node's operator to `values`, which stay as they are."""
+    if node.operator.in_place:
+        values = [array(values[0]), *values[1:]]
+    return checked_output(node, node.operator.forward(*values, **node.params))
+
+
+def checked_output(node: Node, output: Any) -> Any:
+    if node.operator.trusted and node.shape is not None:
+        return output
+    found = describe(output)
+    if node.shape is None:
+        node.shape, node.dtype = found
+    elif found != (node.shape, node.dtype):
+        was, now = type_name(node.shape, node.dtype), type_name(*found)
+        raise guards.broken(f"{node.operator.name} gave {was}, and now gives {now}", node.location)
+    return output
+
+
+def run_partial(node: Node, values: list[Any]) -> Any:
+    """Read or write part of a buffer, at the cost of that part."""
+    operator, base = node.operator, node.inputs[0]
+    if not operator.in_place:
+        output = operator.forward(*values, **node.params)
+        return array(output) if base.spare and type(output) is ndarray else output
+    # A constant cannot be computed again, so it gives up its buffer only to another constant.
+    if not (base.spare and (base.sources or not node.sources)):
+        base.spare = False
+        return operator.forward(array(values[0]), *values[1:], **node.params)
+    output = operator.forward(*values, **node.params)
+    base.output = None
+    return output
+
+
+def _compute(node: Node) -> None:
+    values = [parent.output for parent in node.inputs]
+    if node.operator.partial:
+        node.output = checked_output(node, run_partial(node, values))
+    else:
+        node.output = evaluate(node, values)
+
+
+def restore(node: Node) -> None:
+    """Rebuild a cache whose buffer a later write took over."""
+    for lost in ancestors([node], lambda parent: parent.output is None):
+        _compute(lost)
+
+
+def recompute_stale(order: Iterable[Node]) -> None:
+    """Compute, among nodes in program order, those that are older than something they rest on."""
+    now = tick()
+    for node in order:
+        computed = node.computed
+        stale = not computed
+        for parent in node.inputs + node.guards:
+            if parent.computed > computed:
+                stale = True
+        if stale:
+            for parent in node.inputs:
+                if parent.output is None:
+                    restore(parent)
+            _compute(node)
+            node.computed = now
+        node.checked = now
+
+
+def may_be_stale(node: Node) -> bool:
+    if not node.computed:
+        return True
+    return node.checked < ledger.last_change and ledger.changed_since(node.checked, node.sources)
+
+
+def refresh(node: Node) -> None:
+    """Bring one node up to date, visiting as little of its graph as possible."""
+    if node.sources & ledger.exposed:
+        notice_writes(node.sources)
+    if not may_be_stale(node):
+        node.checked = tick()
+    elif node.replay is not None:
+        node.replay.forward(node)
+    else:
+        recompute_stale(ancestors([node], _needs_visit))
+    if node.output is None:
+        restore(node)
+
+
+def _needs_visit(node: Node) -> bool:
+    if node.replay is not None and may_be_stale(node) and node.replay.try_compiled(node):
+        return False
+    return may_be_stale(node)
+
+
+def refresh_all(roots: Sequence[Node]) -> None:
+    """Bring every cache under the roots up to date, also those that a compiled replay skipped."""
+    for root in roots:
+        if root.sources & ledger.exposed:
+            notice_writes(root.sources)
+    recompute_stale(ancestors(roots, lambda node: node.sources or not node.computed))
+
+
+class Run:
+    """The leaf values of a graph's latest compiled replay, from which any node's value follows."""
+
+    __slots__ = ("__weakref__", "leaves", "moment", "values")
+
+    def __init__(self, leaves: Sequence[Node]) -> None:
+        self.moment = 0
+        self.leaves = leaves
+        self.values: Sequence[Any] = ()
+
+
+def cached_output(node: Node) -> Any:
+    """Return the output as of the latest computation, however stale that is by now."""
+    run = max(node.runs, key=lambda run: run.moment, default=None)
+    if run is not None and run.moment > max(node.computed, node.checked):
+        return _output_in(run, node)
+    if not node.computed:
+        raise EmptyNodeError(
+            located("this node was recorded but never computed", "Call forward() on it first.")
+        )
+    if node.output is None:
+        restore(node)
+    return node.output
+
+
+def _output_in(run: Run, wanted: Node) -> Any:
+    """Compute a value that was fused away, and fill the older caches on the way."""
+    known = dict(zip(run.leaves, run.values, strict=True))
+
+    def is_unknown(node: Node) -> bool:
+        return node not in known and (node.computed != run.moment or node.output is None)
+
+    for node in ancestors([wanted], lambda node: node.inputs and is_unknown(node)):
+        values = [known.get(parent, parent.output) for parent in node.inputs]
+        known[node] = evaluate(node, values)
+        if node.computed < run.moment and node.checked <= run.moment:
+            node.output, node.computed, node.spare = known[node], run.moment, False
+    return known[wanted]

@@ -1,0 +1,21 @@
+"""Whether np.errstate asks for more than a warning, which only NumPy itself can honour."""
+
+from typing import Any
+
+import numpy as np
+from numpy._core.umath import _extobj_contextvar  # type: ignore[attr-defined]
+
+#: Returns an object that is replaced whenever the settings change; np.geterr is too slow to poll.
+current_settings = _extobj_contextvar.get
+
+_known: tuple[Any, bool] = (None, False)
+
+
+def errors_are_raised() -> bool:
+    """Tell whether a floating-point error would raise, or call the user's handler."""
+    global _known
+    settings, answer = _known
+    if current_settings() is not settings:
+        answer = not {"ignore", "warn"}.issuperset(np.geterr().values())
+        _known = current_settings(), answer
+    return answer

@@ -1,0 +1,220 @@
+"""The arrays that users hold. Each points at a node, and a write points it at a newer one."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from weakref import ref
+
+import numpy as np
+from numpy import empty_like, ndarray
+
+from lazyad.errors import EmptyNodeError, GradientMismatchError, UnsupportedError, located
+from lazyad.graph import guards, leaves
+from lazyad.graph.arrays import AbstractNode, Shape, as_numeric, type_name
+from lazyad.graph.ledger import VARIABLES, Source
+from lazyad.graph.nodes import Node, leaf
+
+
+class UnknownShapeError(EmptyNodeError):
+    """The shape comes from a foreign function that has not run yet."""
+
+
+class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
+    """A node that stands in for an ndarray. Higher layers add ndarray's methods to this class."""
+
+    __slots__ = ("__weakref__", "layout", "node")
+
+    node: Node
+    #: Once written to: an unfilled array that is laid out in memory as NumPy's would be.
+    layout: Any
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> Any: ...
+        def __setitem__(self, index: Any, value: Any) -> None: ...
+
+    @property
+    def shape(self) -> Shape:
+        shape: Shape | None = self.node.shape
+        if shape is None:
+            raise UnknownShapeError(
+                located(
+                    "this node's shape is unknown until a registered function has run",
+                    "Call forward() on it first.",
+                )
+            )
+        return shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.node.dtype if self.shape is not None else None
+
+    @property
+    def requires_grad(self) -> bool:
+        return bool(self.node.active)
+
+    @property
+    def name(self) -> str | None:
+        return self.node.name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self.node.name = name
+
+    @property
+    def grad(self) -> Any:
+        """The gradient that `backward` has summed here, as a plain array, or None."""
+        return self.node.grad
+
+    @grad.setter
+    def grad(self, grad: Any) -> None:
+        if grad is not None:
+            grad = np.array(as_gradient(grad, self.node, "the gradient given"))
+        self.node.grad = grad
+
+    def cleargrad(self) -> None:
+        self.node.grad = None
+
+    def __reduce__(self) -> Any:
+        raise UnsupportedError(located("a node cannot be pickled", "Store its .value instead."))
+
+
+class CachedNode(ArrayNode):
+    """The result of a call: a `Node` and its output."""
+
+    __slots__ = ()
+
+
+class PythonFloat(CachedNode):
+    """A traced Python float, which adapts to the dtype of the array that it meets."""
+
+    __slots__ = ()
+
+    # So that isinstance(x, float) takes the same branch whether or not x is traced.
+    __class__ = float  # type: ignore[assignment]
+
+
+class LeafNode(ArrayNode):
+    """An input of a graph, whose value can be changed."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, name: str | None = None) -> None:
+        node = leaf(as_numeric(data, copy=True), Source(may_share=True))
+        node.name = name
+        _attach(self, node)
+
+    def assign(self, data: Any) -> None:
+        """Replace the value with a copy of `data`, in the leaf's own dtype and layout."""
+        node = self.node
+        new = as_numeric(data, copy=False)
+        if new.shape != node.shape:
+            raise ValueError(
+                located(
+                    f"a new value of shape {new.shape} does not fit a leaf of shape {node.shape}",
+                    "A graph's shapes are fixed: reshape the value, or make a new Variable.",
+                )
+            )
+        if new.dtype != node.dtype and not np.can_cast(new.dtype, node.dtype, "same_kind"):
+            raise TypeError(
+                located(
+                    f"a new value of dtype {new.dtype} does not fit a leaf of dtype {node.dtype}",
+                    "Convert it with astype, or make a new Variable.",
+                )
+            )
+        snapshot = empty_like(node.output)
+        snapshot[...] = new
+        leaves.assign(node, snapshot, data)
+
+    def __del__(self) -> None:
+        if hasattr(self, "node"):  # not so if the data was refused
+            guards.hold(self.node.sources, -1)
+
+
+class Variable(LeafNode):
+    """A leaf that collects a gradient. It holds a copy of `data`."""
+
+    __slots__ = ()
+
+    def __init__(
+        self, data: Any, name: str | None = None, grad: Any = None, requires_grad: bool = True
+    ) -> None:
+        super().__init__(data, name)
+        if requires_grad:
+            require_inexact(self.dtype, "a Variable", "or pass requires_grad=False")
+            self.node.active = VARIABLES
+        self.node.variable = True
+        self.grad = grad
+
+
+def constant(data: Any, name: str | None = None) -> LeafNode:
+    """Make a leaf that needs no gradient. It holds a copy of `data`."""
+    return LeafNode(data, name)
+
+
+def require_inexact(dtype: Any, what: str, alternative: str) -> None:
+    if dtype.kind not in "fc":
+        raise UnsupportedError(
+            located(
+                f"{what} of dtype {dtype} has no derivative: integers and booleans cannot vary",
+                f"Convert it to float, {alternative}.",
+            )
+        )
+
+
+def as_gradient(grad: Any, node: Node, what: str) -> Any:
+    """Check a gradient from the user against its node, and give it the node's dtype."""
+    if not isinstance(grad, ArrayNode):
+        grad = as_numeric(grad, copy=False)
+    if grad.shape != node.shape or not np.can_cast(grad.dtype, node.dtype, "same_kind"):
+        raise GradientMismatchError(
+            located(
+                f"{what} is {type_name(grad.shape, grad.dtype)} (shape {grad.shape}), but belongs "
+                f"to a value that is {type_name(node.shape, node.dtype)} (shape {node.shape})",
+                "A gradient has the shape and dtype of its value.",
+                node.location,
+            )
+        )
+    return grad if grad.dtype == node.dtype else grad.astype(node.dtype)
+
+
+def _attach(handle: ArrayNode, node: Node) -> None:
+    handle.node, handle.layout = node, None
+    node.handle = ref(handle)
+    if isinstance(handle, LeafNode):
+        guards.hold(node.sources, 1)
+
+
+def extends(target: type) -> Callable[[type], None]:
+    """Add the members of the decorated class to `target`."""
+
+    def add(members: type) -> None:
+        for name, member in vars(members).items():
+            if callable(member) or isinstance(member, property):
+                setattr(target, name, member)
+
+    return add
+
+
+def wrap(node: Node) -> Any:
+    """Return a new array that points at `node`."""
+    handle = object.__new__(PythonFloat if type(node.output) is float else CachedNode)
+    handle.node, handle.layout = node, None
+    return handle
+
+
+def handle_of(node: Node) -> Any:
+    """Return the array that the user knows `node` by, or a new one if that is gone."""
+    handle = node.handle and node.handle()
+    if handle is None or handle.node is not node:
+        kind: type[ArrayNode] = CachedNode
+        if node.operator is None and node.handle is not None and node.source is not None:
+            kind = Variable if node.variable else LeafNode
+        handle = object.__new__(kind)
+        _attach(handle, node)
+    return handle
+
+
+def is_scalar(node: Node) -> bool:
+    """Tell whether NumPy gives an immutable scalar here, and not a 0-d array."""
+    return node.shape == () and not isinstance(node.output, ndarray) and not node.spare

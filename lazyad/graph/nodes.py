@@ -1,0 +1,121 @@
+"""The records that a graph is made of. What a record refers to never changes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from lazyad.errors import Location
+from lazyad.graph.arrays import PYTHON_NUMBERS, AbstractNode
+from lazyad.graph.ledger import Source, tick
+
+NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
+by_serial = attrgetter("serial")
+
+
+class Node(AbstractNode):
+    """An operator and its arguments. The arrays that users hold point at one of these."""
+
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "active",
+        "checked",
+        "computed",
+        "dtype",
+        "guards",
+        "handle",
+        "inputs",
+        "operator",
+        "output",
+        "params",
+        "serial",
+        "shape",
+        "sources",
+        "spare",
+    )
+
+    operator: Any
+    inputs: tuple["Node", ...]
+    params: Mapping[str, Any]
+    #: Checks that must pass before this node is computed.
+    guards: tuple["Node", ...]
+    #: The cache. None if never computed, or if a later write took the buffer over.
+    output: Any
+    #: None until known. A node with several outputs has a list of each.
+    shape: Any
+    dtype: Any
+    #: The bits of the leaves and transforms that the value depends on; 0 for a constant.
+    sources: int
+    #: The derivative levels whose gradients flow through this node.
+    active: int
+    #: Ticks: when it was recorded, last computed (0 for never), and last known to be fresh.
+    serial: int
+    computed: int
+    checked: int
+    #: Nothing needs the buffer of this write's result, so the next write may reuse it.
+    spare: bool
+    #: A weak reference to the array that the user was given.
+    handle: Any
+
+    # Few nodes have the rest, so it takes no room in the others.
+    grad: Any = None
+    name: str | None = None
+    location: Location | None = None
+    source: Source | None = None
+    variable = False
+    #: What repeated calls of `forward` and `backward` on this node have prepared.
+    replay: Any = None
+    #: The compiled replays that stand in for this node's cache.
+    runs: tuple[Any, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Node({self.operator or 'leaf'}, {len(self.inputs)} arguments)"
+
+
+def describe(output: Any) -> tuple[Any, Any]:
+    """Return the shape and dtype of a value."""
+    if type(output) is tuple:
+        return [part.shape for part in output], [part.dtype for part in output]
+    if type(output) in PYTHON_NUMBERS:
+        return (), _PYTHON_DTYPES[type(output)]
+    return output.shape, output.dtype
+
+
+_PYTHON_DTYPES = {kind: np.dtype(kind) for kind in PYTHON_NUMBERS}
+_new = Node.__new__
+
+
+def leaf(output: Any, source: Source | None = None, active: int = 0) -> Node:
+    """Make a node that holds `output`, which nobody may change afterwards."""
+    node = _new(Node)
+    node.operator = node.handle = None
+    node.inputs = node.guards = ()
+    node.params = NO_PARAMS
+    node.output = output
+    node.shape, node.dtype = describe(output)
+    node.active = active
+    node.spare = False
+    node.serial = node.computed = node.checked = tick()
+    if source is None:
+        node.sources = 0
+    else:
+        node.source = source
+        node.sources = source.bit
+    return node
+
+
+def ancestors(roots: Iterable[Node], enter: Callable[[Node], object] | None = None) -> list[Node]:
+    """List the roots and what they depend on, in program order, as far as `enter` allows."""
+    seen = set(roots)
+    found = list(seen)
+    for node in found:
+        for parent in node.inputs + node.guards:
+            if parent not in seen:
+                seen.add(parent)
+                if enter is None or enter(parent):
+                    found.append(parent)
+    found.sort(key=by_serial)
+    return found

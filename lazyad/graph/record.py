@@ -1,0 +1,170 @@
+"""Recording a call as a node. This is the hot path of eager mode."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+from weakref import ref
+
+from numpy import generic
+
+from lazyad.errors import user_location
+from lazyad.graph import guards
+from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric, detached
+from lazyad.graph.cache import refresh, run_partial
+from lazyad.graph.errstate import errors_are_raised
+from lazyad.graph.handles import ArrayNode, CachedNode, PythonFloat, wrap
+from lazyad.graph.ledger import ledger, tick
+from lazyad.graph.nodes import NO_PARAMS, Node, describe, leaf
+from lazyad.graph.operators import Method, Operator
+from lazyad.graph.state import local
+
+_new = object.__new__
+_number = lru_cache(maxsize=1024, typed=True)(leaf)
+
+
+def capture(data: Any) -> Node:
+    """Make a constant of `data` as it is at this moment."""
+    if type(data) in PYTHON_NUMBERS:
+        # 0.0 and -0.0 would share a cache entry.
+        return _number(data) if data and type(data) is not complex else leaf(data)
+    if isinstance(data, generic) and data.dtype.kind in "fiubc":
+        return leaf(data)
+    return leaf(as_numeric(data, copy=True))
+
+
+def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = NO_PARAMS) -> Any:
+    """Record a call, compute it unless that is put off, and return the result as an array."""
+    state = local.state
+    ready = not state.lazy
+    keeps_buffer = operator.partial
+    inputs, values = [], []
+    sources = active = 0
+    for arg in args:
+        if isinstance(arg, ArrayNode):
+            parent = arg.node
+            sources |= parent.sources
+            active |= parent.active
+            if parent.spare and not keeps_buffer:
+                parent.spare = False
+            if (
+                parent.checked < ledger.last_change
+                or parent.sources & ledger.exposed
+                or parent.output is None
+            ):
+                if ready and parent.computed:
+                    refresh(parent)
+                elif parent.sources:
+                    ready = False
+        else:
+            parent = capture(arg)
+        keeps_buffer = False
+        inputs.append(parent)
+        values.append(parent.output)
+
+    node = _new(Node)
+    node.operator = operator
+    node.inputs = tuple(inputs)
+    node.params = params
+    node.guards = ()
+    node.spare = operator.in_place
+    scope = state.scope
+    sources &= ledger.live
+    if sources:
+        if sources & ledger.guarded:
+            node.guards = guards.binding(sources)
+        if scope is not None:
+            node.guards += scope.guards
+            if errors_are_raised():
+                scope.strict = True
+        for guard in node.guards:
+            sources |= guard.sources
+    node.sources = sources
+
+    if ready or not sources:
+        try:
+            if operator.partial:
+                output = run_partial(node, values)
+            elif params:
+                output = operator.forward(*values, **params)
+            else:
+                output = operator.forward(*values)
+        except Exception:
+            _guard_failure(node)
+            raise
+        try:
+            node.shape, node.dtype = output.shape, output.dtype
+        except AttributeError:
+            node.shape, node.dtype = describe(output)
+        node.output = output
+        node.serial = node.computed = node.checked = tick()
+    else:
+        output = node.output = None
+        node.shape = node.dtype = None
+        if operator.infer is not None and all(parent.shape is not None for parent in inputs):
+            node.shape, node.dtype = operator.infer(*inputs, **params)
+        node.serial, node.computed, node.checked = tick(), 0, 0
+
+    if not sources:
+        if isinstance(output, generic) or type(output) in PYTHON_NUMBERS:
+            return output
+        if scope is None and not (operator.partial or operator.family == "view"):
+            return detached(output)
+        node.operator, node.inputs, node.params, active = None, (), NO_PARAMS, 0
+    elif not operator.trusted:
+        node.location = user_location()
+    if active and (not operator.differentiable or getattr(node.dtype, "kind", "f") in "biu"):
+        active = 0
+    node.active = active & state.allowed & ledger.live
+
+    handle = _new(PythonFloat if type(output) is float else CachedNode)
+    handle.node = node
+    handle.layout = None
+    node.handle = ref(handle)
+    return handle
+
+
+def call(operator: Operator, *args: Any, **params: Any) -> Any:
+    """Apply an operator to nodes or to plain arrays, whichever it is given."""
+    for arg in args:
+        if isinstance(arg, ArrayNode):
+            return apply(operator, args, params)
+    return operator.forward(*args, **params)
+
+
+def read(array: Any, *, outside_too: bool = False) -> Any:
+    """Hand a node's fresh output to Python, and guard what is recorded next against a change.
+
+    A scope guards every read. Outside one, only decisions are guarded: `outside_too`.
+    """
+    if not isinstance(array, ArrayNode):
+        return array
+    node = array.node
+    refresh(node)
+    node.spare = False
+    if node.sources & ledger.live and (outside_too or local.state.scope):
+        params = {"expected": detached(node.output), "location": user_location()}
+        guards.enforce(apply(guards.GUARD, (array,), params).node, outside_too=outside_too)
+    return node.output
+
+
+def _guard_failure(node: Node) -> None:
+    """The user's code may catch an exception, and has then learned something of the inputs."""
+    if local.state.scope:
+        for parent in node.inputs:
+            read(wrap(parent))
+
+
+def pick(outputs: Any, *, position: int) -> Any:
+    return outputs[position]
+
+
+PICK = Method(pick)
+PICK.forward, PICK.family, PICK.trusted = pick, "pick", True
+PICK.infer = lambda node, position: (node.shape[position], node.dtype[position])
+
+
+def unpack(result: Any) -> Any:
+    """Split the result of an operator with several outputs into a tuple of arrays."""
+    if not (isinstance(result, ArrayNode) and type(result.node.shape) is list):
+        return result
+    return tuple(apply(PICK, (result,), {"position": i}) for i in range(len(result.node.shape)))

@@ -1,0 +1,66 @@
+"""The modes of one thread: lazy(), no_grad() and the scope that it is in."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Scope:
+    """What a transform or trace() has seen, shared with the scopes nested in it."""
+
+    __slots__ = ("guards", "packages", "strict")
+
+    def __init__(self) -> None:
+        #: The latest guard, which leads back to the earlier ones.
+        self.guards: tuple[Any, ...] = ()
+        #: Something was recorded while np.errstate asked for exceptions.
+        self.strict = False
+        #: Installed packages whose functions are being transformed, and so count as the user's.
+        self.packages: set[str] = set()
+
+
+class State:
+    __slots__ = ("allowed", "lazy", "scope")
+
+    def __init__(self) -> None:
+        self.lazy = False
+        #: The derivative levels, as bits, that new nodes take part in.
+        self.allowed = -1
+        self.scope: Scope | None = None
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.state = State()
+
+
+local = _Local()
+
+
+@contextmanager
+def modes(**settings: Any) -> Iterator[None]:
+    """Change fields of this thread's state for a while."""
+    state = local.state
+    before = {name: getattr(state, name) for name in settings}
+    try:
+        for name, setting in settings.items():
+            setattr(state, name, setting)
+        yield
+    finally:
+        for name, setting in before.items():
+            setattr(state, name, setting)
+
+
+@contextmanager
+def lazy() -> Iterator[None]:
+    """Record calls without computing them; `forward` computes them later."""
+    with modes(lazy=True):
+        yield
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """Record calls that replay but pass no gradient, and allow writes to a Variable."""
+    with modes(allowed=0):
+        yield

@@ -1,0 +1,264 @@
+"""Views and writes with NumPy's meaning, on a graph whose nodes never change.
+
+A write points the base array at a new node. A view remembers its path from the base, and is read
+from the base again when that has moved on. Paths are followed on `layout`, an unfilled array with
+the base's strides, so that NumPy itself works out which elements are meant.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import ref
+
+import numpy as np
+from numpy import ndarray
+
+from lazyad.errors import LazyadError, located
+from lazyad.graph import leaves
+from lazyad.graph.arrays import Shape
+from lazyad.graph.handles import ArrayNode, CachedNode, LeafNode, is_scalar, wrap
+from lazyad.graph.ledger import VARIABLES
+from lazyad.graph.nodes import Node
+from lazyad.graph.operators import Operator
+from lazyad.graph.record import apply, capture, read
+from lazyad.graph.state import local, modes
+from lazyad.ops.declare import unsupported
+from lazyad.ops.indexing import ARRAY, GETITEM, SETITEM, Index
+
+_new = object.__new__
+
+
+class ReadOnlyError(LazyadError, ValueError):
+    """An array that cannot be written to was."""
+
+
+class View(CachedNode):
+    """An array that shares its elements with another."""
+
+    __slots__ = ("allowed", "base", "cached", "parent", "seen", "step")
+
+    base: ArrayNode
+    parent: ArrayNode
+    #: The call that makes this view of its parent.
+    step: tuple[Operator, Sequence[Any], Mapping[str, Any]]
+    #: The view's node, which was read from the base's node `seen`.
+    cached: Node
+    seen: Node | None
+    #: no_grad() counts where the view is taken, not where it is read.
+    allowed: int
+
+    @property
+    def node(self) -> Node:  # type: ignore[override]
+        if self.base.node is not self.seen:
+            with modes(allowed=self.allowed):
+                self.cached = _read_again(self)
+            self.cached.handle, self.seen = ref(self), self.base.node
+        return self.cached
+
+    @property
+    def shape(self) -> Shape:
+        return super().shape if self.layout is None else self.layout.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.base.dtype
+
+
+def base_of(x: Any) -> Any:
+    return x.base if type(x) is View else x
+
+
+def node_of(result: Any) -> Node:
+    """Return the node of a result, which is plain if all that went into it was constant."""
+    return result.node if isinstance(result, ArrayNode) else capture(result)
+
+
+def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    """Apply an operator for which NumPy returns a view. `scalars` are integer nodes in an index."""
+    if not isinstance(x, ArrayNode):
+        return operator.forward(x, *scalars, **params)
+    base = x.base if type(x) is View else x
+    view = _new(View)
+    view.base, view.parent, view.step = base, x, (operator, scalars, params)
+    view.allowed = local.state.allowed & x.allowed if x is not base else local.state.allowed
+    view.layout = view.seen = None
+    if base.layout is not None and not scalars:
+        # The base is being written to, and this view may never be read.
+        layout = operator.forward(_dense_layout(x), **params)
+        if type(layout) is ndarray:
+            view.layout = layout
+            return view
+        if x is not base:
+            with modes(allowed=view.allowed):
+                return _read(base, _dense_layout(x)[(*params["index"], ...)], element=True)
+    result = apply(operator, (x, *scalars), params)
+    if not isinstance(result, ArrayNode):
+        return result
+    node = result.node
+    if node.shape == () and is_scalar(node) or is_scalar(base.node):
+        return result
+    view.cached, view.seen, node.handle = node, base.node, ref(view)
+    return view
+
+
+def layout_of(x: Any) -> Any:
+    """Return an array with the strides and flags that NumPy's would have. Its contents are void."""
+    if not isinstance(x, ArrayNode):
+        return x
+    if base_of(x).layout is None and type(x.node.output) is ndarray:
+        return x.node.output
+    return np.empty((), x.dtype) if is_scalar(base_of(x).node) else _dense_layout(x)
+
+
+def _dense_layout(x: Any) -> Any:
+    pending = []
+    while x.layout is None and type(x) is View:
+        pending.append(x)
+        x = x.parent
+    if x.layout is None:
+        output = x.node.output
+        x.layout = np.empty(x.shape, x.dtype) if output is None else np.empty_like(output)
+    for view in reversed(pending):
+        view.layout = _follow(view, view.parent.layout)
+    return (pending[0] if pending else x).layout
+
+
+def _follow(view: View, parent: Any) -> Any:
+    operator, scalars, params = view.step
+    positions = [int(read(scalar, outside_too=True)) for scalar in scalars]
+    return operator.forward(parent, *positions, **params)
+
+
+class _Place(NamedTuple):
+    """Where a view lies in its base: `base[index]`, transposed by `axes`, lacks only unit axes."""
+
+    index: Index
+    arrays: tuple[Any, ...]
+    axes: tuple[int, ...]
+
+
+def _locate(whole: Any, part: Any) -> _Place:
+    offset = part.ctypes.data - whole.ctypes.data
+    if not 0 <= offset < whole.nbytes:
+        raise unsupported("a reshaped view of a strided argument that is written to", "Copy it.")
+
+    def coordinates(address: Any) -> list[Any]:
+        return [address // s % n for n, s in zip(whole.shape, whole.strides, strict=True)]
+
+    start = coordinates(offset)
+    index, moved = list(start), []
+    steps = [(n, stride) for n, stride in zip(part.shape, part.strides, strict=True) if n > 1]
+    for n, stride in steps:
+        moves = [(k, b - a) for k, (a, b) in enumerate(zip(start, coordinates(offset + stride)))]
+        moves = [(k, step) for k, step in moves if step]
+        if len(moves) != 1 or moves[0][0] in moved:
+            break
+        axis, step = moves[0]
+        stop = start[axis] + step * n
+        if not 0 <= stop - step < whole.shape[axis]:
+            break
+        index[axis] = slice(start[axis], stop if stop >= 0 else None, step)
+        moved.append(axis)
+    else:
+        return _Place(tuple(index), (), tuple(sorted(moved).index(k) for k in moved))
+    grid = np.ix_(*(np.arange(n) * stride for n, stride in steps))
+    arrays = tuple(coordinates(offset + sum(grid)))
+    return _Place((ARRAY,) * whole.ndim, arrays, tuple(range(len(steps))))
+
+
+def _read(base: ArrayNode, part: Any, *, element: bool = False) -> Any:
+    if not part.size:
+        return wrap(capture(part))
+    index, arrays, axes = _locate(base.layout, part)
+    x = apply(GETITEM, (base, *arrays), {"index": index if element or arrays else (*index, ...)})
+    if axes != tuple(range(len(axes))):
+        x = x.transpose(axes)
+    if x.shape == part.shape:
+        return x
+    return x.reshape(part.shape) if x.size == part.size else np.broadcast_to(x, part.shape)
+
+
+def _read_again(view: View) -> Node:
+    if view.parent is view.base:
+        operator, scalars, params = view.step
+        return node_of(apply(operator, (view.base, *scalars), params))
+    part = _dense_layout(view)
+    return node_of(_read(view.base, part))
+
+
+def freeze(*arrays: Any) -> None:
+    """Make later writes raise: NumPy would let these arrays share memory, and a graph cannot."""
+    for array in arrays:
+        if isinstance(array, ArrayNode) and not is_scalar(base_of(array).node):
+            _dense_layout(base_of(array)).flags.writeable = False
+
+
+def _point_at(base: ArrayNode, node: Node) -> None:
+    node.handle = ref(base)
+    base.node = node
+
+
+def write(
+    x: ArrayNode, index: Index, arrays: Sequence[Any], value: Any, operator: Operator = SETITEM
+) -> None:
+    """Run `x[index] = value`, or another operator that changes part of an array."""
+    base = base_of(x)
+    if isinstance(base, LeafNode):
+        return _write_to_leaf(x, index, arrays, value, operator)
+    if is_scalar(base.node):
+        raise TypeError(f"'numpy.{base.dtype}' object does not support item assignment")
+    if arrays and x is not base:
+        changed = apply(operator, (x, value, *arrays), {"index": index})
+        return write(x, (...,), (), changed)
+    layout = _dense_layout(x)
+    if not (layout.flags.writeable and base.layout.flags.writeable):
+        raise ReadOnlyError(located("assignment destination is read-only", "Write to a copy."))
+    if x is not base:
+        part = layout[index if ... in index else (*index, ...)]
+        value = value if isinstance(value, ArrayNode) else wrap(capture(value))
+        if value.shape != part.shape:
+            value = np.broadcast_to(value, (1,) * (value.ndim - part.ndim) + part.shape)
+        if not part.size:
+            return None
+        index, arrays, axes = _locate(base.layout, part)
+        value = np.reshape(value, [n for n in part.shape if n > 1])
+        if axes != tuple(range(len(axes))):
+            value = value.transpose(np.argsort(axes))
+    state = local.state
+    if state.allowed == -1:
+        changed = apply(operator, (base, value, *arrays), {"index": index})
+    else:
+        # no_grad() stops the gradient of what is written, and spares the rest of the array.
+        value = np.copy(value) if isinstance(value, ArrayNode) else value
+        with modes(allowed=-1):
+            changed = apply(operator, (base, value, *arrays), {"index": index})
+    return _point_at(base, changed.node)
+
+
+def overwrite(x: ArrayNode, fresh: Any) -> None:
+    """Replace all of `x` with a result of its shape, which nothing else refers to."""
+    if type(x) is CachedNode and type(fresh) is CachedNode and x.layout is None:
+        old, new = x.node.output, fresh.node.output
+        if type(old) is type(new) is ndarray and (old.dtype, old.strides) == (new.dtype, new.strides):
+            return _point_at(x, fresh.node)
+    return write(x, (...,), (), fresh)
+
+
+def _write_to_leaf(
+    x: Any, index: Index, arrays: Sequence[Any], value: Any, operator: Operator
+) -> None:
+    if local.state.allowed & VARIABLES:
+        raise ReadOnlyError(
+            located(
+                f"cannot write to a {type(base_of(x)).__name__}: it is an input of the graph",
+                "Write to its .value or under lazyad.no_grad(), or work on a .copy() of it.",
+            )
+        )
+    operands = [read(operand) for operand in (value, *arrays)]
+    path = []
+    while type(x) is View:
+        path.append(x)
+        x = x.parent
+    target = leaves.expose(x.node)
+    for view in reversed(path):
+        target = _follow(view, target)
+    operator.forward(target, *operands, index=index)

@@ -1,0 +1,165 @@
+"""Arithmetic, comparisons, logic and casts. In a rule, `g` is the gradient and `y` the output."""
+
+from typing import Any
+
+import numpy as np
+
+from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric
+from lazyad.graph.operators import Method
+from lazyad.graph.record import call
+from lazyad.ops.chain import over, times
+from lazyad.ops.declare import arr, broadcasting, elementwise, implements, sample
+
+
+def _passed(g: Any, *_: Any, **__: Any) -> Any:
+    return g
+
+
+def _astype(x: Any, *, dtype: Any) -> Any:
+    return (np.array(x)[()] if type(x) in PYTHON_NUMBERS else x).astype(dtype)
+
+
+ASTYPE = broadcasting(np.astype, _passed, trait=Method, forward=_astype)
+
+
+@implements(np.astype, samples=[sample(arr(3, 4), complex), sample(arr(3, 4), int)])
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
+    dtype = as_numeric(np.empty(0, dtype), copy=False).dtype
+    return x if x.dtype == dtype and not copy else call(ASTYPE, x, dtype=dtype)
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """Convert an array or a Python number, unless it has that dtype already."""
+    return call(ASTYPE, x, dtype=np.dtype(dtype)) if getattr(x, "dtype", None) != dtype else x
+
+
+elementwise(np.positive, "real", _passed)
+elementwise(np.negative, "real", lambda g, y, x: -g)
+elementwise(np.add, "real real", lambda g, y, a, b: g, lambda g, y, a, b: g)
+elementwise(np.subtract, "real real", lambda g, y, a, b: g, lambda g, y, a, b: -g)
+elementwise(
+    np.multiply, "real real", lambda g, y, a, b: times(g, b), lambda g, y, a, b: times(g, a)
+)
+elementwise(
+    np.divide, "real real", lambda g, y, a, b: over(g, b), lambda g, y, a, b: -times(over(g, b), y)
+)
+elementwise(np.square, "real", lambda g, y, x: times(g, x + x), expansion=lambda x: x * x)
+elementwise(np.reciprocal, "real", lambda g, y, x: -times(g, y * y), expansion=lambda x: 1 / x)
+elementwise(np.remainder, "real positive", _passed, lambda g, y, a, b: -times(g, a // b))
+elementwise(np.fmod, "real positive", _passed, lambda g, y, a, b: times(g, np.rint((y - a) / b)))
+
+
+def _power_by_base(g: Any, y: Any, a: Any, b: Any) -> Any:
+    if type(b) in PYTHON_NUMBERS:
+        if b == 2:
+            return times(g, a + a)
+        return times(g, b * np.power(cast(a, y.dtype), b - 1)) if b else None
+    b = cast(b, y.dtype)
+    return times(g, b * np.power(a, np.where((a == 0) & (b == 0), 0, b - 1)))
+
+
+def _power_by_exponent(g: Any, y: Any, a: Any, b: Any) -> Any:
+    a = cast(a, y.dtype)
+    return times(g, y * np.log(np.where(a == 0, 1, a)))
+
+
+elementwise(np.power, "positive real", _power_by_base, _power_by_exponent)
+elementwise(np.float_power, "positive real", _power_by_base, _power_by_exponent)
+
+
+def _is_complex(x: Any) -> bool:
+    return bool(type(x) is complex or (hasattr(x, "dtype") and x.dtype.kind == "c"))
+
+
+def _absolute_rule(g: Any, y: Any, x: Any) -> Any:
+    return times(g, np.conjugate(np.sign(x)) if _is_complex(x) else np.sign(x))
+
+
+def _sign_rule(g: Any, y: Any, x: Any) -> Any:
+    if not _is_complex(x):
+        return None
+    turn = np.imag(g * y) * 1j
+    return np.where(x == 0, 0, over(turn, x))
+
+
+elementwise(np.absolute, "real", _absolute_rule)
+elementwise(np.fabs, "real", _absolute_rule, expansion=np.absolute)
+elementwise(np.sign, "real", _sign_rule)
+elementwise(
+    np.copysign, "real real", lambda g, y, a, b: times(g, np.sign(a) * np.sign(y)), None
+)
+elementwise(np.conjugate, "complex", lambda g, y, x: np.conjugate(g), expansion=lambda x: x)
+elementwise(np.heaviside, "real real", None, lambda g, y, a, b: np.where(a == 0, g, 0))
+elementwise(np.nextafter, "real real", _passed, None)
+elementwise(np.ldexp, "real index", lambda g, y, a, b: np.ldexp(g, b), None)
+
+
+def _share(g: Any, loses: Any, ties: Any) -> Any:
+    return np.where(loses, 0, np.where(ties, 0.5 * g, g))
+
+
+def _extremum(ufunc: Any, beats: Any, *, skips_nan: bool) -> None:
+    def rule(g: Any, own: Any, other: Any) -> Any:
+        loses = beats(other, own) | np.isnan(own) if skips_nan else beats(other, own)
+        return _share(g, loses, np.equal(own, other))
+
+    elementwise(
+        ufunc, "real real", lambda g, y, a, b: rule(g, a, b), lambda g, y, a, b: rule(g, b, a)
+    )
+
+
+_extremum(np.maximum, np.greater, skips_nan=False)
+_extremum(np.minimum, np.less, skips_nan=False)
+_extremum(np.fmax, np.greater, skips_nan=True)
+_extremum(np.fmin, np.less, skips_nan=True)
+
+for _ufunc in np.floor, np.ceil, np.trunc, np.rint, np.signbit, np.spacing:
+    elementwise(_ufunc, "real")
+elementwise(np.floor_divide, "real positive")
+for _ufunc in np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal:
+    elementwise(_ufunc, "real real")
+elementwise(np.isnan, "real", expansion=lambda x: x != x)
+elementwise(np.isinf, "real", expansion=lambda x: abs(x) == np.inf)
+elementwise(np.isfinite, "real", expansion=lambda x: abs(x) < np.inf)
+elementwise(np.logical_not, "index", expansion=lambda x: x == 0)
+elementwise(np.logical_and, "index index", expansion=lambda a, b: (a != 0) & (b != 0))
+elementwise(np.logical_or, "index index", expansion=lambda a, b: (a != 0) | (b != 0))
+elementwise(np.logical_xor, "index index", expansion=lambda a, b: (a != 0) ^ (b != 0))
+elementwise(np.invert, "index")
+for _ufunc in np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift:
+    elementwise(_ufunc, "index index")
+
+WHERE = broadcasting(
+    np.where,
+    None,
+    lambda g, y, condition, a, b: np.where(condition, g, 0),
+    lambda g, y, condition, a, b: np.where(condition, 0, g),
+    trait=Method,
+)
+REAL = broadcasting(np.real, _passed, trait=Method)
+IMAG = broadcasting(np.imag, lambda g, y, x: g * -1j, trait=Method)
+
+
+@implements(np.divmod, samples=[sample(arr(3, 4), arr(4, domain="positive"))], arrays=0)
+def _divmod(a: Any, b: Any, /) -> tuple[Any, Any]:
+    return np.floor_divide(a, b), np.remainder(a, b)
+
+
+@implements(np.modf, samples=[sample(arr(3, 4))])
+def _modf(x: Any, /) -> tuple[Any, Any]:
+    return np.where(np.isinf(x), 0, x - np.trunc(x))[()], np.trunc(x)
+
+
+@implements(np.round, np.around, samples=[sample(arr(3, 4)), sample(arr(3, 4), 1)])
+def _round(a: Any, decimals: int = 0) -> Any:
+    if a.dtype.kind in "biu" and decimals >= 0:
+        return np.copy(a)[()]
+    scale = 10.0 ** abs(decimals)
+    rounded = np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale
+    return cast(rounded, a.dtype)
+
+
+@implements(np.angle, samples=[sample(arr(3, 4, domain="complex"), deg=True)])
+def _angle(z: Any, deg: bool = False) -> Any:
+    radians = np.arctan2(np.imag(z), np.real(z))
+    return radians * (180 / np.pi) if deg else radians

@@ -1,0 +1,104 @@
+"""Ops that copy elements to new places: rolls, tiles, pads and triangles."""
+
+from operator import index as as_int
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from lazyad.ops.creation import zeros_beside
+from lazyad.ops.declare import arr, implements, sample, unsupported
+from lazyad.ops.views import along, as_shape
+
+
+@implements(np.roll, samples=[sample(arr(3, 4), 5), sample(arr(9, 11), (1, -2), (0, 1))])
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    if axis is None:
+        return roll(a.ravel(), shift, 0).reshape(a.shape)
+    for steps, k in np.broadcast(shift, axis):
+        k = normalize_axis_index(k, a.ndim)
+        cut = -int(steps) % max(a.shape[k], 1)
+        a = np.concatenate([a[along(k, slice(cut, None))], a[along(k, slice(cut))]], k)
+    return a
+
+
+@implements(np.tile, samples=[sample(arr(2, 3), 2), sample(arr(2, 3), (2, 1, 3))])
+def tile(A: Any, reps: Any) -> Any:
+    reps = as_shape(reps)
+    ndim = max(A.ndim, len(reps))
+    pairs = list(zip((1,) * (ndim - len(reps)) + reps, (1,) * (ndim - A.ndim) + A.shape))
+    spaced = A.reshape([size for _, n in pairs for size in (1, n)])
+    tiled = np.broadcast_to(spaced, [size for pair in pairs for size in pair])
+    return tiled.reshape([count * n for count, n in pairs], copy=True)
+
+
+@implements(np.repeat, samples=[sample(arr(2, 3), 2), sample(arr(2, 3), [2, 0, 1], -1)])
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
+    a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    if np.ndim(repeats):
+        return np.take(a, np.repeat(np.arange(a.shape[axis]), np.asarray(repeats)), axis)
+    before, after, count = a.shape[:axis], a.shape[axis + 1 :], as_int(repeats)
+    copies = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, a.shape[axis], count, *after))
+    return copies.reshape((*before, a.shape[axis] * count, *after), copy=True)
+
+
+@implements(np.delete, samples=[sample(arr(3, 4), [0, 2], 1), sample(arr(3, 4), slice(2, 7))])
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    size = arr.size if axis is None else arr.shape[axis]
+    positions = obj if isinstance(obj, slice) else np.asarray(obj)
+    return np.take(arr, np.delete(np.arange(size), positions), axis)
+
+
+@implements(
+    np.pad,
+    samples=[sample(arr(2, 3), ((1, 0), (2, 1)), constant_values=1.5), sample(arr(9, 11), 1)]
+    + [sample(arr(3, 4), (1, 4), mode) for mode in ("edge", "reflect", "symmetric", "wrap")],
+)
+def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise unsupported(f"np.pad with mode={mode!r}")
+    widths = np.broadcast_to(np.asarray(pad_width), (array.ndim, 2))
+    values = np.broadcast_to(constant_values, (array.ndim, 2))
+    padded = np.copy(array)
+    for axis, (width, value) in enumerate(zip(widths.tolist(), values, strict=True)):
+        n = array.shape[axis]
+        sources = np.pad(np.arange(n), width, mode)
+        ends = [sources[: width[0]], sources[width[0] + n :]]
+        if mode == "constant":
+            shapes = [(*padded.shape[:axis], len(end), *padded.shape[axis + 1 :]) for end in ends]
+            ends = [np.broadcast_to(v.astype(array.dtype), s) for v, s in zip(value, shapes)]
+        else:
+            ends = [np.take(padded, end, axis) for end in ends]
+        padded = np.concatenate([ends[0], padded, ends[1]], axis)
+    return padded
+
+
+@implements(np.tril, samples=[sample(arr(2, 3, 4)), sample(arr(3, 3), -1)])
+def tril(m: Any, k: int = 0) -> Any:
+    return np.where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, np.zeros((), m.dtype))
+
+
+@implements(np.triu, samples=[sample(arr(2, 3, 4), 1)])
+def triu(m: Any, k: int = 0) -> Any:
+    return np.where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), np.zeros((), m.dtype), m)
+
+
+@implements(np.diag, samples=[sample(arr(3), -1), sample(arr(3, 4), 1)])
+def diag(v: Any, k: int = 0) -> Any:
+    if v.ndim == 2:
+        return np.diagonal(v, k)
+    if v.ndim != 1:
+        raise ValueError("Input must be 1- or 2-d.")
+    steps = np.arange(len(v))
+    matrix = zeros_beside((len(v) + abs(k),) * 2, v.dtype)
+    matrix[steps + max(-k, 0), steps + max(k, 0)] = v
+    return matrix
+
+
+@implements(np.meshgrid, arrays=64, samples=[sample(arr(3), arr(4), arr(2), sparse=True)])
+def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    outlines = np.meshgrid(*(np.empty(x.size, bool) for x in xi), sparse=True, indexing=indexing)
+    grids = [x.reshape(outline.shape) for x, outline in zip(xi, outlines, strict=True)]
+    if not sparse:
+        grids = list(np.broadcast_arrays(*grids))
+    return tuple(grid.copy() if copy else grid for grid in grids)

@@ -1,0 +1,58 @@
+"""The products of the chain rule, in which a zero gradient stays zero even against inf or NaN.
+
+They are primitives that differentiate as products. Written with `where`, they would make the
+second derivative of `sin(x)**2` at 0 come out as 0.
+"""
+
+from collections.abc import Callable
+from operator import mul, truediv
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from lazyad.graph.handles import ArrayNode
+from lazyad.graph.record import apply
+from lazyad.ops.declare import broadcasting
+
+
+def _absorbing(name: str, combine: Callable[[Any, Any], Any], *, both: bool) -> Callable[..., Any]:
+    def product(g: Any, d: Any) -> Any:
+        if isinstance(g, ArrayNode) or isinstance(d, ArrayNode):
+            return apply(operators[name], (g, d))
+        result = combine(g, d)
+        # argmax stops at the first NaN, and is the cheapest way to look for one.
+        probe = result.item(result.argmax()) if type(result) is ndarray and result.size else result
+        if type(probe) is ndarray or probe == probe:
+            return result
+        return np.where((g == 0) | (d == 0) if both else g == 0, 0, result)[()]
+
+    product.__name__ = name
+    return product
+
+
+times = _absorbing("times", mul, both=False)
+over = _absorbing("over", truediv, both=False)
+# In a second derivative both factors are gradients.
+times_gradient = _absorbing("times_gradient", mul, both=True)
+
+operators = {
+    "times": broadcasting(
+        times,
+        lambda c, y, g, d: times(c, d),
+        lambda c, y, g, d: times_gradient(c, g),
+        ufunc=np.multiply,
+    ),
+    "over": broadcasting(
+        over,
+        lambda c, y, g, d: over(c, d),
+        lambda c, y, g, d: -over(times_gradient(c, y), d),
+        ufunc=np.divide,
+    ),
+    "times_gradient": broadcasting(
+        times_gradient,
+        lambda c, y, g, h: times_gradient(c, h),
+        lambda c, y, g, h: times_gradient(c, g),
+        ufunc=np.multiply,
+    ),
+}

@@ -1,0 +1,76 @@
+"""New arrays, and questions about an array's type that need none of its values."""
+
+from typing import Any
+
+import numpy as np
+
+from lazyad.graph.arrays import Shape, stand_in
+from lazyad.graph.handles import ArrayNode, PythonFloat, wrap
+from lazyad.graph.nodes import leaf
+from lazyad.ops.aliasing import layout_of
+from lazyad.ops.declare import arr, implements, sample
+
+
+def zeros_beside(shape: Shape, dtype: Any) -> Any:
+    """Return zeros that nodes can be stored in."""
+    return wrap(leaf(np.zeros(shape, dtype)))
+
+
+@implements(np.zeros_like, samples=[sample(arr(3, 4)), sample(arr(3), int, shape=(2, 2))])
+def zeros_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
+    return wrap(leaf(np.zeros_like(layout_of(a), dtype, order, shape=shape)))  # type: ignore[call-overload]
+
+
+implements(np.empty_like, samples=[])(zeros_like)
+
+
+@implements(np.full_like, samples=[sample(arr(3, 4), arr(4)), sample(arr(3), 2.5)])
+def full_like(
+    a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+) -> Any:
+    result = zeros_like(a, dtype, order, shape=shape)
+    result[...] = fill_value
+    return result
+
+
+@implements(np.ones_like, samples=[sample(arr(3, 4))])
+def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
+    return full_like(a, 1, dtype, order, shape=shape)
+
+
+@implements(
+    np.linspace,
+    arrays=2,
+    samples=[sample(arr(), arr(), 5), sample(arr(3), 1.0, 4, False, True, axis=-1)],
+)
+def linspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, *, axis: int = 0
+) -> Any:
+    intervals = num - 1 if endpoint else num
+    step = (stop - start) / max(intervals, 1)
+    counts = np.arange(num, dtype=step.dtype).reshape((num,) + (1,) * step.ndim)
+    points = counts * step + start
+    if endpoint and num > 1:
+        points[-1] = stop
+    points = np.moveaxis(points, 0, axis)
+    return (points, step if intervals > 0 else np.nan) if retstep else points
+
+
+def _typed(value: Any) -> Any:
+    if type(value) is PythonFloat:
+        return 0.0
+    return stand_in(value.shape, value.dtype) if isinstance(value, ArrayNode) else value
+
+
+def _by_type_alone(function: Any) -> None:
+    @implements(function, samples=[], arrays=0)
+    def query(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(_typed, args), **{key: _typed(v) for key, v in kwargs.items()})
+
+
+for _function in (
+    *(np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.common_type),
+    *(np.iscomplexobj, np.isrealobj, np.triu_indices_from, np.tril_indices_from),
+    np.diag_indices_from,
+):
+    _by_type_alone(_function)

@@ -1,0 +1,124 @@
+"""How an op is declared. Each declaration brings sample calls, on which the generic tests run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from lazyad.errors import UnsupportedError, located
+from lazyad.graph.arrays import PYTHON_NUMBERS, Shape, stand_in
+from lazyad.graph.nodes import Node
+from lazyad.graph.operators import Broadcasted, Method, Operator, Rule
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Draw(NamedTuple):
+    """Stands for a random array in a sample."""
+
+    shape: Shape
+    domain: str
+
+
+class Sample(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Intercept(NamedTuple):
+    function: Callable[..., Any]
+    #: How many leading arguments are arrays, and so may be given as lists or scalars.
+    arrays: int
+
+
+#: The operators of the ufuncs that are primitives.
+UFUNCS: dict[Any, Operator] = {}
+#: What runs in place of a NumPy function that is given a node.
+INTERCEPTS: dict[Any, Intercept] = {}
+SAMPLES: dict[Any, Sequence[Sample]] = {}
+PRIMITIVES: list[Operator] = []
+
+
+def arr(*shape: int, domain: str = "real") -> Draw:
+    return Draw(shape, domain)
+
+
+def sample(*args: Any, **kwargs: Any) -> Sample:
+    return Sample(args, kwargs)
+
+
+def primitive(
+    function: Callable[..., Any],
+    family: str,
+    infer: Callable[..., tuple[Any, Any]] | None,
+    *rules: Rule | None,
+    trait: type[Operator] = Method,
+    **fields: Any,
+) -> Operator:
+    """Declare an operator with one rule per input. Without rules, it passes no gradient."""
+    operator = trait(function)
+    operator.forward, operator.family, operator.infer = function, family, infer
+    operator.rules, operator.trusted = rules, True
+    operator.differentiable = bool(rules) or "joint_rule" in fields
+    for name, setting in fields.items():
+        setattr(operator, name, setting)
+    PRIMITIVES.append(operator)
+    return operator
+
+
+def broadcasting(function: Callable[..., Any], *rules: Rule | None, **fields: Any) -> Operator:
+    """Declare an elementwise operator. The engine sums its gradients over broadcast axes."""
+
+    def infer(*inputs: Node, **params: Any) -> tuple[Shape, Any]:
+        probes = [
+            node.output if type(node.output) in PYTHON_NUMBERS else np.ones(1, node.dtype)
+            for node in inputs
+        ]
+        with np.errstate(all="ignore"):
+            dtype = np.result_type(operator.forward(*probes, **params))
+        return np.broadcast_shapes(*(node.shape for node in inputs)), dtype
+
+    fields.setdefault("trait", Broadcasted)
+    operator = primitive(function, "elementwise", infer, *rules, **fields)
+    return operator
+
+
+def elementwise(ufunc: Any, domains: str, *rules: Rule | None, **fields: Any) -> Operator:
+    """Declare a ufunc, with the domain from which each of its inputs is sampled."""
+    shapes = (3, 11), (11,)
+    draws = [Draw(shape, domain) for shape, domain in zip(shapes, domains.split(), strict=False)]
+    SAMPLES[ufunc] = [sample(*draws)]
+    UFUNCS[ufunc] = broadcasting(ufunc, *rules, **fields)
+    return UFUNCS[ufunc]
+
+
+def implements(
+    *functions: Any, samples: Sequence[Sample], arrays: int = 1
+) -> Callable[[Function], Function]:
+    """Let the decorated function run in place of NumPy's. It accepts only what it honours."""
+
+    def declare(replacement: Function) -> Function:
+        for function in functions:
+            INTERCEPTS[function] = Intercept(replacement, arrays)
+            SAMPLES[function] = samples
+        return replacement
+
+    return declare
+
+
+def by_running(function: Callable[..., Any]) -> Callable[..., tuple[Shape, Any]]:
+    """Infer a shape by applying `function` to arrays that take no memory."""
+
+    def infer(*inputs: Node, **params: Any) -> tuple[Shape, Any]:
+        output = function(*(stand_in(node.shape, node.dtype) for node in inputs), **params)
+        return output.shape, output.dtype
+
+    return infer
+
+
+def like_first(first: Node, *others: Node, **params: Any) -> tuple[Shape, Any]:
+    return first.shape, first.dtype
+
+
+def unsupported(what: str, remedy: str = "Write it with the supported functions.") -> Exception:
+    return UnsupportedError(located(f"{what} is not supported on nodes", remedy))

@@ -1,0 +1,136 @@
+"""The primitives that read, overwrite and add to part of an array.
+
+Their `index` parameter is a tuple in which each array stands as ARRAY; the arrays are inputs.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import getitem, setitem
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from lazyad.graph.arrays import Shape, namespace, stand_in
+from lazyad.graph.handles import ArrayNode
+from lazyad.graph.nodes import Node
+from lazyad.graph.record import call
+from lazyad.graph.sweep import Structured, zeros_for
+from lazyad.ops.declare import by_running, primitive
+
+ARRAY = "array"
+Index = tuple[Any, ...]
+
+
+def filled(index: Index, arrays: Sequence[Any]) -> Index:
+    """Put the arrays back into an index."""
+    rest = iter(arrays)
+    return tuple([next(rest) if item is ARRAY else item for item in index])
+
+
+def _get(x: Any, *arrays: Any, index: Index) -> Any:
+    return x[filled(index, arrays) if arrays else index]
+
+
+def _set(x: Any, value: Any, *arrays: Any, index: Index) -> Any:
+    x[filled(index, arrays) if arrays else index] = value
+    return x
+
+
+def add_at(x: Any, value: Any, *arrays: Any, index: Index) -> Any:
+    if arrays:
+        np.add.at(x, filled(index, arrays), value)
+    else:
+        x[index] += value
+    return x
+
+
+def last_writes(*arrays: Any, shape: Shape, index: Index) -> Any:
+    """Mark, among writes that may repeat a position, those that stay."""
+    index = filled(index, arrays)
+    writer = np.empty(shape, np.intp)
+    part = writer[index]
+    order = np.arange(part.size).reshape(part.shape)
+    writer[index] = order
+    return writer[index] == order
+
+
+def _writable(array: Any, target: Node, owned: bool) -> Any:
+    if array is None:
+        return zeros_for(target)
+    if isinstance(array, ArrayNode):
+        array.node.spare &= owned
+        return array
+    return array if owned and type(array) is ndarray else namespace(array).asarray(array, copy=True)
+
+
+class Scattered(Structured):
+    """A gradient that is zero outside an index."""
+
+    __slots__ = ("arrays", "grad", "index")
+
+    def __init__(self, grad: Any, arrays: Sequence[Any], index: Index) -> None:
+        self.grad, self.arrays, self.index = grad, arrays, index
+
+    def add_to(self, total: Any, target: Node, *, owned: bool, grad_owned: bool) -> Any:
+        total = _writable(total, target, owned)
+        return call(ADD_AT, total, self.grad, *self.arrays, index=self.index)
+
+
+class _Carried(Scattered):
+    """The gradient of a write's result, which goes on to the array as it was before."""
+
+    __slots__ = ()
+
+    def add_to(self, total: Any, target: Node, *, owned: bool, grad_owned: bool) -> Any:
+        grad = _writable(self.grad, target, grad_owned)
+        if self.index is not None:
+            grad = call(SETITEM, grad, 0, *self.arrays, index=self.index)
+        return grad if total is None else total + grad
+
+
+def _part_of(g: Any, value: Any, arrays: Sequence[Any], index: Index) -> Any:
+    part = call(GETITEM, g, *arrays, index=index)
+    if type(part) is ndarray and not arrays:
+        part = part.copy()  # the rest of `g` is about to be changed in place
+    spare_axes = len(getattr(value, "shape", ())) - part.ndim
+    return part.reshape((1,) * spare_axes + part.shape) if spare_axes > 0 else part
+
+
+def _written_value_rule(g: Any, y: Any, x: Any, value: Any, *arrays: Any, index: Index) -> Any:
+    part = _part_of(g, value, arrays, index)
+    if all(array.size <= 1 for array in arrays):
+        return part
+    return np.where(call(LAST_WRITES, *arrays, shape=g.shape, index=index), part, 0)
+
+
+def _infer_write(x: Node, value: Node, *arrays: Node, index: Index) -> tuple[Shape, Any]:
+    part, _ = by_running(_get)(x, *arrays, index=index)
+    np.broadcast_to(stand_in(value.shape, bool), (1,) * (len(value.shape) - len(part)) + part)
+    return x.shape, x.dtype
+
+
+def _write(function: Callable[..., Any], *rules: Any, **fields: Any) -> Any:
+    return primitive(function, "write", _infer_write, *rules, partial=True, in_place=True, **fields)
+
+
+GETITEM = primitive(
+    getitem,
+    "getitem",
+    by_running(_get),
+    lambda g, y, x, *arrays, index: Scattered(g, arrays, index),
+    forward=_get,
+    partial=True,
+)
+SETITEM = _write(
+    setitem,
+    lambda g, y, x, value, *arrays, index: _Carried(g, arrays, index),
+    _written_value_rule,
+    forward=_set,
+)
+ADD_AT = _write(
+    add_at,
+    lambda g, y, x, value, *arrays, index: _Carried(g, (), None),  # type: ignore[arg-type]
+    lambda g, y, x, value, *arrays, index: _part_of(g, value, arrays, index),
+    ufunc=np.add,
+)
+LAST_WRITES = primitive(last_writes, "numpy", None)

@@ -1,0 +1,150 @@
+"""Making one array of several, and of the nested lists that users write."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import generic, ndarray
+from numpy.lib.array_utils import normalize_axis_index
+
+from lazyad.graph.arrays import as_numeric
+from lazyad.graph.handles import ArrayNode, PythonFloat
+from lazyad.graph.record import call
+from lazyad.ops.arithmetic import ASTYPE, cast
+from lazyad.ops.declare import arr, by_running, implements, primitive, sample
+from lazyad.ops.views import along
+
+
+def _concatenate(*parts: Any, axis: int) -> Any:
+    return np.concatenate(parts, axis)
+
+
+def _concatenate_rule(g: Any, y: Any, *parts: Any, axis: int) -> list[Any]:
+    pieces, start = [], 0
+    for part in parts:
+        stop = start + part.shape[axis]
+        pieces.append(g[along(axis, slice(start, stop))])
+        start = stop
+    return pieces
+
+
+def _stack(*parts: Any, axis: int) -> Any:
+    # np.array is several times quicker on scalars, and np.stack keeps its inputs' layout.
+    if not axis and all(isinstance(part, generic | float) for part in parts):
+        return np.array(parts)
+    return np.stack(parts, axis)
+
+
+def _stack_rule(g: Any, y: Any, *parts: Any, axis: int) -> list[Any]:
+    return [g[along(axis, position)] for position in range(len(parts))]
+
+
+def _join(function: Any, forward: Any, rule: Any) -> Any:
+    return primitive(function, "join", by_running(forward), forward=forward, joint_rule=rule)
+
+
+CONCATENATE = _join(np.concatenate, _concatenate, _concatenate_rule)
+STACK = _join(np.stack, _stack, _stack_rule)
+
+
+def holds_node(data: Any) -> bool:
+    """Tell whether `data` is a node, or nested lists and tuples with one inside."""
+    if isinstance(data, list | tuple):
+        kinds = set(map(type, data))
+        if any(issubclass(kind, ArrayNode) for kind in kinds):
+            return True
+        return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(holds_node, data))
+    return isinstance(data, ArrayNode)
+
+
+def as_array(data: Any) -> Any:
+    """Do what np.asarray does, but return a node if there is one in `data`."""
+    if isinstance(data, ArrayNode):
+        return call(ASTYPE, data, dtype=data.dtype) if type(data) is PythonFloat else data
+    if type(data) is ndarray or not holds_node(data):
+        return as_numeric(data, copy=False)
+    parts = [part if isinstance(part, ArrayNode | float) else as_array(part) for part in data]
+    joined = call(STACK, *parts, axis=0)
+    return joined if joined.ndim == 1 else np.copy(joined, order="C")
+
+
+def _parts(arrays: Any, dtype: Any) -> list[Any]:
+    parts = [as_array(part) for part in arrays]
+    if dtype is None:
+        return parts
+    for part in parts:
+        if not np.can_cast(part.dtype, dtype, "same_kind"):
+            raise TypeError(f"Cannot cast array data from {part.dtype} to {np.dtype(dtype)}")
+    return [cast(part, dtype) for part in parts]
+
+
+@implements(
+    np.concatenate,
+    arrays=0,
+    samples=[
+        sample([arr(2, 4), arr(1, 4), np.ones((2, 4))]),
+        sample([arr(3, 20), arr(3, 1)], axis=-1),
+        sample([arr(2, 2), arr(3)], axis=None),
+    ],
+)
+def concatenate(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Any:
+    parts = _parts(arrays, dtype)
+    if axis is None:
+        parts, axis = [part.ravel() for part in parts], 0
+    if not parts[0].ndim:
+        raise ValueError("zero-dimensional arrays cannot be concatenated")
+    return call(CONCATENATE, *parts, axis=normalize_axis_index(axis, parts[0].ndim))
+
+
+@implements(
+    np.stack, arrays=0, samples=[sample([arr(), arr()]), sample([arr(3, 9), arr(3, 9)], axis=-1)]
+)
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
+    parts = _parts(arrays, dtype)
+    return call(STACK, *parts, axis=normalize_axis_index(axis, parts[0].ndim + 1))
+
+
+@implements(np.vstack, arrays=0, samples=[sample([arr(2, 4), arr(4)])])
+def vstack(tup: Sequence[Any], *, dtype: Any = None) -> Any:
+    return concatenate([np.atleast_2d(part) for part in _parts(tup, dtype)])
+
+
+@implements(np.hstack, arrays=0, samples=[sample([arr(4), 1.0, arr()]), sample([arr(2, 3)] * 2)])
+def hstack(tup: Sequence[Any], *, dtype: Any = None) -> Any:
+    parts = [np.atleast_1d(part) for part in _parts(tup, dtype)]
+    return concatenate(parts, int(parts[0].ndim > 1))
+
+
+@implements(np.dstack, arrays=0, samples=[sample([arr(2, 3), arr(2, 3)])])
+def dstack(tup: Sequence[Any]) -> Any:
+    return concatenate([np.atleast_3d(part) for part in _parts(tup, None)], 2)
+
+
+@implements(np.column_stack, arrays=0, samples=[sample([arr(3), arr(3, 2)])])
+def column_stack(tup: Sequence[Any]) -> Any:
+    return concatenate([p.reshape(-1, 1) if p.ndim < 2 else p for p in _parts(tup, None)], 1)
+
+
+@implements(np.append, arrays=2, samples=[sample(arr(2, 3), arr(1, 3), 0), sample(arr(3), arr())])
+def append(arr: Any, values: Any, axis: int | None = None) -> Any:
+    return concatenate([arr, values], axis)
+
+
+@implements(np.block, arrays=0, samples=[sample([[arr(2, 2), arr(2, 1)], [arr(2), 1.0]])])
+def block(arrays: Any) -> Any:
+    def depth(item: Any) -> int:
+        return 1 + depth(item[0]) if isinstance(item, list) else 0
+
+    def rank(item: Any) -> int:
+        return max(map(rank, item)) if isinstance(item, list) else as_array(item).ndim
+
+    def build(item: Any, levels: int) -> Any:
+        if isinstance(item, list) != bool(levels):
+            raise ValueError("List depths are mismatched")
+        if levels:
+            return concatenate([build(part, levels - 1) for part in item], -levels)
+        item = as_array(item)
+        return item.reshape((1,) * (ndim - item.ndim) + item.shape)
+
+    ndim = max(depth(arrays), rank(arrays))
+    return build(arrays, depth(arrays)).copy()

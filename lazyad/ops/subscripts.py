@@ -1,0 +1,124 @@
+"""`x[index]` and `x[index] = value`, for every form of index that NumPy takes."""
+
+from operator import index as as_int
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from lazyad.graph.arrays import PYTHON_NUMBERS
+from lazyad.graph.handles import ArrayNode, is_scalar
+from lazyad.graph.operators import Operator
+from lazyad.graph.record import apply, read
+from lazyad.ops.aliasing import View, overwrite, view_of, write
+from lazyad.ops.arithmetic import cast
+from lazyad.ops.declare import primitive, unsupported
+from lazyad.ops.indexing import ARRAY, GETITEM, SETITEM, Index
+from lazyad.ops.joining import as_array
+
+_STATIC = frozenset({int, type(None)})
+
+
+def nonzero_positions(mask: Any, *, count: int) -> Any:
+    return np.array(np.nonzero(mask))
+
+
+NONZERO = primitive(
+    nonzero_positions, "nonzero", lambda mask, count: ((len(mask.shape), count), np.dtype(np.intp))
+)
+
+
+def nonzero(mask: Any) -> tuple[Any, ...]:
+    """Do what np.nonzero does. How many there are is a guard; where they are is not."""
+    if not isinstance(mask, ArrayNode):
+        return tuple(np.nonzero(mask))
+    count = int(read(np.count_nonzero(mask), outside_too=True))
+    return tuple(apply(NONZERO, (mask,), {"count": count}))
+
+
+def _as_index_array(item: Any) -> Any:
+    array = as_array(item)
+    if array.dtype.kind in "biu":
+        return array
+    if isinstance(item, list | tuple) and not array.size:
+        return array.astype(np.intp)
+    raise IndexError(
+        "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or "
+        "boolean arrays are valid indices"
+    )
+
+
+def parse_index(x: Any, index: Any) -> tuple[Index, list[Any]]:
+    """Split an index into its static form and its integer arrays."""
+    items, arrays, masks = [], [], []
+    for item in index if isinstance(index, tuple) else (index,):
+        kind = type(item)
+        if kind is slice:
+            if not (type(item.start) in _STATIC and type(item.stop) in _STATIC) or (
+                type(item.step) not in _STATIC
+            ):
+                bounds = item.start, item.stop, item.step
+                item = slice(*(None if bound is None else as_int(bound) for bound in bounds))
+        elif isinstance(item, np.integer):
+            item = int(item)
+        elif not (kind in _STATIC or item is ...):
+            array = _as_index_array(item)
+            if array.dtype.kind == "b":
+                if not array.ndim:
+                    raise unsupported("a single boolean as an index", "Use if, or np.where.")
+                masks.append((len(items), array.shape))
+                found = nonzero(array)
+            else:
+                found = (array,)
+            items += [ARRAY] * len(found)
+            arrays += found
+            continue
+        items.append(item)
+    for position, shape in masks:
+        _check_mask(x.shape, items, position, shape)
+    return tuple(items), arrays
+
+
+def _check_mask(shape: Any, items: list[Any], position: int, mask_shape: Any) -> None:
+    if any(item is ... for item in items[:position]):
+        first = len(shape) - sum(item is not None for item in items[position:])
+    else:
+        first = sum(item is not None for item in items[:position])
+    if tuple(shape[first : first + len(mask_shape)]) != mask_shape:
+        raise IndexError(
+            f"boolean index did not match indexed array: a mask of shape {mask_shape} "
+            f"was used from axis {first} of an array of shape {shape}"
+        )
+
+
+def _is_integer(array: Any) -> bool:
+    return isinstance(array, ArrayNode) and is_scalar(array.node)
+
+
+def subscript(x: Any, index: Any) -> Any:
+    """Return `x[index]`, also for a plain `x` and an index that holds nodes."""
+    static, arrays = ((index,), ()) if type(index) is int else parse_index(x, index)
+    if not arrays or (isinstance(x, ArrayNode) and all(map(_is_integer, arrays))):
+        return view_of(GETITEM, x, arrays, {"index": static})
+    return apply(GETITEM, (x, *arrays), {"index": static})
+
+
+def assign(x: ArrayNode, index: Any, value: Any, operator: Operator = SETITEM) -> None:
+    """Run `x[index] = value`."""
+    if not (isinstance(value, ArrayNode | ndarray) or type(value) in PYTHON_NUMBERS):
+        value = as_array(value)
+    if isinstance(index, ArrayNode) and operator is SETITEM and _fills_by_mask(x, index, value):
+        # This form needs no guard on how many elements the mask selects.
+        mask = index.reshape(index.shape + (1,) * (x.ndim - index.ndim))
+        return overwrite(x, np.where(mask, cast(value, x.dtype), x))
+    static, arrays = parse_index(x, index)
+    if type(value) is View and value.parent is x and operator is SETITEM and not arrays:
+        # `x[i] += v` ends by storing a view onto itself.
+        taken_by, scalars, params = value.step
+        if taken_by is GETITEM and not scalars and params["index"] == static:
+            return None
+    return write(x, static, arrays, value, operator)
+
+
+def _fills_by_mask(x: Any, mask: Any, value: Any) -> bool:
+    return mask.dtype == bool and mask.shape == x.shape[: mask.ndim] and not np.ndim(value)

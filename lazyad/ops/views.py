@@ -1,0 +1,227 @@
+"""Ops that rearrange an array without copying it."""
+
+from collections.abc import Sequence
+from math import prod
+from operator import index as as_int
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from lazyad.graph.arrays import Shape, stand_in
+from lazyad.graph.handles import ArrayNode
+from lazyad.graph.operators import Method
+from lazyad.graph.record import call
+from lazyad.ops.aliasing import layout_of, view_of
+from lazyad.ops.declare import (
+    arr,
+    broadcasting,
+    by_running,
+    implements,
+    primitive,
+    sample,
+)
+from lazyad.ops.indexing import ARRAY, Scattered
+
+_CHEAPER_TO_FILL = 2048
+
+
+def _transpose(x: Any, *, axes: tuple[int, ...]) -> Any:
+    return x.transpose(axes)
+
+
+def _reshape(x: Any, *, shape: Shape) -> Any:
+    return x.reshape(shape)
+
+
+def _diagonal(x: Any, *, offset: int, writeable: bool) -> Any:
+    return np.einsum("...ii->...i", x) if writeable else x.diagonal(offset, -2, -1)
+
+
+def _diagonal_rule(g: Any, y: Any, x: Any, *, offset: int, writeable: bool) -> Scattered:
+    steps = np.arange(g.shape[-1])
+    return Scattered(g, (steps + max(-offset, 0), steps + max(offset, 0)), (..., ARRAY, ARRAY))
+
+
+def _inverse(axes: Sequence[int]) -> list[int]:
+    return sorted(range(len(axes)), key=axes.__getitem__)
+
+
+def _view(function: Any, forward: Any, rule: Any) -> Any:
+    return primitive(function, "view", by_running(forward), rule, forward=forward)
+
+
+TRANSPOSE = _view(np.transpose, _transpose, lambda g, y, x, axes: g.transpose(_inverse(axes)))
+RESHAPE = _view(np.reshape, _reshape, lambda g, y, x, shape: g.reshape(x.shape))
+BROADCAST = _view(np.broadcast_to, np.broadcast_to, lambda g, y, x, shape: g)
+DIAGONAL = _view(np.diagonal, _diagonal, _diagonal_rule)
+COPY = broadcasting(np.copy, lambda g, y, x, order: g, trait=Method)
+
+
+def as_shape(shape: Any) -> Shape:
+    return tuple(map(as_int, shape)) if np.iterable(shape) else (as_int(shape),)
+
+
+def spread(g: Any, shape: Shape) -> Any:
+    """Broadcast a gradient; np.broadcast_to costs more than filling a small array."""
+    if type(g) is not ndarray and not isinstance(g, np.generic) or prod(shape) > _CHEAPER_TO_FILL:
+        return np.broadcast_to(g, shape)
+    result = np.empty(shape, g.dtype)
+    result[...] = g
+    return result
+
+
+@implements(np.copy, samples=[sample(arr(3, 4)), sample(arr(3, 4), order="F")])
+def copy(a: Any, order: str = "K") -> Any:
+    return call(COPY, a, order=order)
+
+
+@implements(np.transpose, samples=[sample(arr(2, 3, 4)), sample(arr(2, 3, 4), (1, -1, 0))])
+def transpose(a: Any, axes: Any = None) -> Any:
+    ndim = len(a.shape)
+    order = range(ndim - 1, -1, -1) if axes is None else normalize_axis_tuple(axes, ndim)
+    return view_of(TRANSPOSE, a, (), {"axes": tuple(order)})
+
+
+@implements(np.swapaxes, samples=[sample(arr(2, 3, 4), 0, -1)])
+def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+    order = list(range(len(a.shape)))
+    i, j = normalize_axis_index(axis1, len(order)), normalize_axis_index(axis2, len(order))
+    order[i], order[j] = j, i
+    return view_of(TRANSPOSE, a, (), {"axes": tuple(order)})
+
+
+@implements(np.matrix_transpose, np.linalg.matrix_transpose, samples=[sample(arr(2, 3, 4))])
+def matrix_transpose(x: Any, /) -> Any:
+    return swapaxes(x, -1, -2)
+
+
+@implements(np.moveaxis, samples=[sample(arr(2, 3, 4), (0, 1), (-1, 0))])
+def moveaxis(a: Any, source: Any, destination: Any) -> Any:
+    labelled = stand_in(tuple(range(a.ndim)), bool)
+    return transpose(a, np.moveaxis(labelled, source, destination).shape)
+
+
+def _is_fortran(a: Any, order: str) -> bool:
+    if order not in ("C", "F", "A"):
+        raise ValueError(f"order must be one of 'C', 'F' or 'A' (got {order!r})")
+    return order == "F" or (order == "A" and layout_of(a).flags.fnc)
+
+
+@implements(
+    np.reshape, samples=[sample(arr(3, 4), (2, -1)), sample(arr(3, 4), (2, 6), order="F")]
+)
+def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
+    shape = as_shape(shape)
+    if order != "C" and _is_fortran(a, order):
+        return reshape(a.T, shape[::-1], copy=copy).T
+    layout = layout_of(a)
+    if copy:
+        return call(RESHAPE, np.copy(a, order="C"), shape=shape)
+    if not layout.flags.c_contiguous:
+        try:
+            layout.reshape(shape, copy=False)
+        except ValueError:
+            if copy is False:
+                raise
+            return call(RESHAPE, a, shape=shape)
+    return view_of(RESHAPE, a, (), {"shape": shape})
+
+
+@implements(np.ravel, samples=[sample(arr(3, 4)), sample(arr(3, 4), "F"), sample(arr(3, 4), "K")])
+def ravel(a: Any, order: str = "C") -> Any:
+    if order == "K":
+        strides = layout_of(a).strides
+        a = transpose(a, sorted(range(a.ndim), key=lambda axis: -abs(strides[axis])))
+    elif order != "C" and _is_fortran(a, order):
+        a = a.T
+    if layout_of(a).flags.c_contiguous:
+        return view_of(RESHAPE, a, (), {"shape": (-1,)})
+    return call(RESHAPE, a, shape=(-1,))
+
+
+@implements(np.squeeze, samples=[sample(arr(1, 3, 1)), sample(arr(1, 3, 1), axis=-1)])
+def squeeze(a: Any, axis: Any = None) -> Any:
+    return reshape(a, stand_in(a.shape, bool).squeeze(axis).shape)
+
+
+@implements(np.expand_dims, samples=[sample(arr(3, 4), 1), sample(arr(3, 4), (0, -1))])
+def expand_dims(a: Any, axis: Any) -> Any:
+    return reshape(a, np.expand_dims(stand_in(a.shape, bool), axis).shape)
+
+
+def _at_least(function: Any) -> None:
+    @implements(function, samples=[sample(arr()), sample(arr(3), arr(2, 3))], arrays=64)
+    def at_least(*arrays: Any) -> Any:
+        shapes = [function(stand_in(a.shape, bool)).shape for a in arrays]
+        found = [a if a.shape == s else reshape(a, s) for a, s in zip(arrays, shapes, strict=True)]
+        return found[0] if len(found) == 1 else tuple(found)
+
+
+for _function in np.atleast_1d, np.atleast_2d, np.atleast_3d:
+    _at_least(_function)
+
+
+@implements(np.broadcast_to, samples=[sample(arr(3, 1), (2, 3, 4))])
+def broadcast_to(array: Any, shape: Any) -> Any:
+    return view_of(BROADCAST, array, (), {"shape": as_shape(shape)})
+
+
+@implements(np.broadcast_arrays, samples=[sample(arr(3, 1), arr(4))], arrays=64)
+def broadcast_arrays(*args: Any) -> tuple[Any, ...]:
+    shape = np.broadcast_shapes(*(a.shape for a in args))
+    return tuple(a if a.shape == shape else broadcast_to(a, shape) for a in args)
+
+
+@implements(np.diagonal, samples=[sample(arr(3, 4), 1), sample(arr(2, 3, 4), -1, -2, 0)])
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    if a.ndim < 2:
+        raise ValueError("diag requires an array of at least two dimensions")
+    if (axis1 % a.ndim, axis2 % a.ndim) != (a.ndim - 2, a.ndim - 1):
+        a = moveaxis(a, (axis1, axis2), (-2, -1))
+    return view_of(DIAGONAL, a, (), {"offset": as_int(offset), "writeable": False})
+
+
+@implements(np.flip, samples=[sample(arr(3, 4)), sample(arr(2, 3, 4), axis=(0, -1))])
+def flip(m: Any, axis: Any = None) -> Any:
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if k in axes else None) for k in range(m.ndim))]
+
+
+implements(np.flipud, samples=[sample(arr(3, 4))])(lambda m: flip(m, 0))
+implements(np.fliplr, samples=[sample(arr(3, 4))])(lambda m: flip(m, 1))
+
+
+def along(axis: int, item: Any) -> tuple[Any, ...]:
+    """Return the index that applies `item` to one axis."""
+    return (*(slice(None),) * axis, item) if axis >= 0 else (..., item, *(slice(None),) * ~axis)
+
+
+def _splitter(function: Any, *arguments: Any) -> None:
+    @implements(function, samples=[sample(arr(2, 4, 2), *arguments)])
+    def split(ary: Any, *args: Any, **kwargs: Any) -> Any:
+        # NumPy checks the arguments, and shows which axis they split.
+        pieces = function(stand_in(ary.shape, bool), *map(_plain, args), **kwargs)
+        changed = [k for k, n in enumerate(ary.shape) if any(p.shape[k] != n for p in pieces)]
+        if not changed:
+            return [ary[...] for _ in pieces]
+        axis, size = changed[0], ary.shape[changed[0]]
+        cuts = _plain(args[0] if args else kwargs["indices_or_sections"])
+        spans = np.array_split(np.arange(size), cuts)
+        return [ary[along(axis, slice(s[0], s[-1] + 1) if s.size else slice(0))] for s in spans]
+
+
+def _plain(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, ArrayNode) else value
+
+
+_splitter(np.split, [1, 3], 1)
+_splitter(np.array_split, 3, -2)
+for _function in np.hsplit, np.vsplit, np.dsplit:
+    _splitter(_function, 2)
+
+
+@implements(np.unstack, samples=[sample(arr(3, 4), axis=1)])
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
+    return tuple(moveaxis(x, axis, 0))

@@ -1,0 +1,1 @@
+"""Functions from functions: grad, jit and their kin."""

@@ -1,0 +1,64 @@
+"""Nested tuples, lists, dicts, namedtuples and dataclasses, taken apart and put together."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+#: None for a leaf; else the container's type, its keys or field names, and its children's outlines.
+Outline = tuple[Any, Any, tuple[Any, ...]] | None
+
+
+def _children(tree: Any) -> tuple[Any, Sequence[Any]] | None:
+    kind = type(tree)
+    if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
+        return None, tree
+    if isinstance(tree, dict) and kind.__name__ in ("dict", "OrderedDict"):
+        return tuple(tree), list(tree.values())
+    if tree is None:
+        return None, ()
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind) if hasattr(tree, field.name)]
+        names += [name for name in getattr(tree, "__dict__", ()) if name not in names]
+        return tuple(names), [getattr(tree, name) for name in names]
+    return None
+
+
+def flatten(tree: Any) -> tuple[list[Any], Outline]:
+    leaves: list[Any] = []
+    return leaves, _outline(tree, leaves)
+
+
+def _outline(tree: Any, leaves: list[Any]) -> Outline:
+    found = _children(tree)
+    if found is None:
+        leaves.append(tree)
+        return None
+    return type(tree), found[0], tuple([_outline(child, leaves) for child in found[1]])
+
+
+def unflatten(outline: Outline, leaves: Sequence[Any]) -> Any:
+    return _build(outline, iter(leaves))
+
+
+def _build(outline: Outline, leaves: Iterator[Any]) -> Any:
+    if outline is None:
+        return next(leaves)
+    kind, keys, children = outline
+    return container(kind, keys, [_build(child, leaves) for child in children])
+
+
+def container(kind: Any, keys: Any, items: Sequence[Any]) -> Any:
+    if keys is None:
+        return None if kind is type(None) else getattr(kind, "_make", kind)(items)
+    if issubclass(kind, dict):
+        return kind(zip(keys, items, strict=True))
+    # __init__ is skipped: it may validate or convert its fields, and a gradient would not pass.
+    instance = object.__new__(kind)
+    for name, item in zip(keys, items, strict=True):
+        object.__setattr__(instance, name, item)
+    return instance
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, outline = flatten(tree)
+    return unflatten(outline, [function(leaf) for leaf in leaves])
