@@ -7,12 +7,12 @@ from lazyad.dispatch.protocols import call_function
 from lazyad.errors import MissingRuleError, located
 from lazyad.graph.arrays import AbstractNode, detached
 from lazyad.graph.cache import refresh_all
-from lazyad.graph.handles import ArrayNode, as_gradient, constant, handle_of
+from lazyad.graph.handles import ArrayNode, as_gradient, constant, handle_of, wrap
 from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Method, Operator
-from lazyad.graph.record import apply, unpack
-from lazyad.graph.state import no_grad
+from lazyad.graph.record import apply, capture, unpack
+from lazyad.graph.state import local, no_grad
 from lazyad.graph.sweep import IDENTITY, dense_gradients
 from lazyad.ops.declare import INTERCEPTS, UFUNCS
 from lazyad.ops.selection import as_operand
@@ -43,7 +43,7 @@ def register(f: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("a node must be a positional argument of register, not a keyword")
     operands = [as_operand(arg) for arg in args]
     if operands and not any(isinstance(operand, ArrayNode) for operand in operands):
-        operands[0] = constant(operands[0])
+        operands[0] = wrap(capture(operands[0])) if local.state.scope else constant(operands[0])
     if operator.trusted and operator.function in INTERCEPTS:
         return call_function(operator.function, (*operands[:1], *args[1:]), kwargs)
     if operator.trusted and operator.function in UFUNCS:
@@ -65,7 +65,7 @@ class _Gradient:
         node = node_behind(node)
         if node.operator is None:
             raise MissingRuleError(located("a leaf has no operator", "Pass the result of a call."))
-        refresh_all([node])
+        refresh_all(node)
         return dense_gradients(node, as_gradient(grad, node, "the gradient given"))
 
     def register(self, f: Any, argnum: int | None = None) -> Callable[[Rule], Rule]:

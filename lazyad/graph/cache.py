@@ -1,11 +1,11 @@
 """Keeping cached outputs fresh."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from numpy import array, ndarray
 
-from lazyad.errors import EmptyNodeError, located
+from lazyad.errors import EmptyNodeError, Location, located
 from lazyad.graph import guards
 from lazyad.graph.arrays import type_name
 from lazyad.graph.leaves import notice_writes
@@ -13,14 +13,28 @@ from lazyad.graph.ledger import ledger, tick
 from lazyad.graph.nodes import Node, ancestors, describe
 
 
-def evaluate(node: Node, values: Sequence[Any]) -> Any:
+class Recipe(NamedTuple):
+    """What it takes to compute a node again, without the graph behind it."""
+
+    operator: Any
+    params: Mapping[str, Any]
+    shape: Any
+    dtype: Any
+    location: Location | None
+
+    @classmethod
+    def of(cls, node: Node) -> "Recipe":
+        return cls(node.operator, node.params, node.shape, node.dtype, node.location)
+
+
+def evaluate(node: Node | Recipe, values: Sequence[Any]) -> Any:
     """Apply a node's operator to `values`, which stay as they are."""
     if node.operator.in_place:
         values = [array(values[0]), *values[1:]]
     return checked_output(node, node.operator.forward(*values, **node.params))
 
 
-def checked_output(node: Node, output: Any) -> Any:
+def checked_output(node: Any, output: Any) -> Any:
     if node.operator.trusted and node.shape is not None:
         return output
     found = describe(output)
@@ -91,35 +105,33 @@ def refresh(node: Node) -> None:
         notice_writes(node.sources)
     if not may_be_stale(node):
         node.checked = tick()
-    elif node.replay is not None:
-        node.replay.forward(node)
-    else:
+    elif node.replay is None or not node.replay.try_compiled(node):
         recompute_stale(ancestors([node], _needs_visit))
     if node.output is None:
         restore(node)
 
 
 def _needs_visit(node: Node) -> bool:
-    if node.replay is not None and may_be_stale(node) and node.replay.try_compiled(node):
-        return False
-    return may_be_stale(node)
+    return may_be_stale(node) and (node.replay is None or not node.replay.try_compiled(node))
 
 
-def refresh_all(roots: Sequence[Node]) -> None:
-    """Bring every cache under the roots up to date, also those that a compiled replay skipped."""
-    for root in roots:
-        if root.sources & ledger.exposed:
-            notice_writes(root.sources)
-    recompute_stale(ancestors(roots, lambda node: node.sources or not node.computed))
+def refresh_all(root: Node) -> list[Node]:
+    """Bring a whole graph up to date, also what a compiled replay skipped, and list its nodes."""
+    if root.sources & ledger.exposed:
+        notice_writes(root.sources)
+    order = ancestors([root], lambda node: node.sources)
+    recompute_stale(order)
+    return order
 
 
 class Run:
     """The leaf values of a graph's latest compiled replay, from which any node's value follows."""
 
-    __slots__ = ("__weakref__", "leaves", "moment", "values")
+    __slots__ = ("is_current", "leaves", "moment", "values")
 
     def __init__(self, leaves: Sequence[Node]) -> None:
         self.moment = 0
+        self.is_current = True
         self.leaves = leaves
         self.values: Sequence[Any] = ()
 

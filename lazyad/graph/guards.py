@@ -43,9 +43,10 @@ def binding(sources: int) -> tuple[Node, ...]:
 
 def enforce(node: Node, *, outside_too: bool) -> None:
     """Let `node` bind what is recorded from now on."""
+    node.is_guard = True
     if scope := local.state.scope:
         scope.guards = (node,)
-    if outside_too:
+    if outside_too and not (scope and scope.sealed):
         with ledger.lock:
             _keep([*(other for other in _in_force if other not in node.guards), node])
 

@@ -66,6 +66,7 @@ class Node(AbstractNode):
     location: Location | None = None
     source: Source | None = None
     variable = False
+    is_guard = False
     #: What repeated calls of `forward` and `backward` on this node have prepared.
     replay: Any = None
     #: The compiled replays that stand in for this node's cache.

@@ -70,12 +70,12 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     scope = state.scope
     sources &= ledger.live
     if sources:
-        if sources & ledger.guarded:
+        if sources & ledger.guarded and not (scope and scope.sealed):
             node.guards = guards.binding(sources)
         if scope is not None:
             node.guards += scope.guards
             if errors_are_raised():
-                scope.strict = True
+                scope.obstacle = "it asks np.errstate for exceptions, which only NumPy can raise"
         for guard in node.guards:
             sources |= guard.sources
     node.sources = sources

@@ -9,13 +9,15 @@ from typing import Any
 class Scope:
     """What a transform or trace() has seen, shared with the scopes nested in it."""
 
-    __slots__ = ("guards", "packages", "strict")
+    __slots__ = ("guards", "obstacle", "packages", "sealed")
 
-    def __init__(self) -> None:
+    def __init__(self, *, sealed: bool = False) -> None:
         #: The latest guard, which leads back to the earlier ones.
         self.guards: tuple[Any, ...] = ()
-        #: Something was recorded while np.errstate asked for exceptions.
-        self.strict = False
+        #: What is recorded is for the compiler, and shares no guards with the graphs outside.
+        self.sealed = sealed
+        #: Why what was recorded must not be compiled.
+        self.obstacle: str | None = None
         #: Installed packages whose functions are being transformed, and so count as the user's.
         self.packages: set[str] = set()
 

@@ -113,9 +113,10 @@ _extremum(np.minimum, np.less, skips_nan=False)
 _extremum(np.fmax, np.greater, skips_nan=True)
 _extremum(np.fmin, np.less, skips_nan=True)
 
-for _ufunc in np.floor, np.ceil, np.trunc, np.rint, np.signbit, np.spacing:
-    elementwise(_ufunc, "real")
-elementwise(np.floor_divide, "real positive")
+for _ufunc in np.floor, np.ceil, np.trunc, np.rint, np.spacing:
+    elementwise(_ufunc, "real", None)
+elementwise(np.floor_divide, "real positive", None, None)
+elementwise(np.signbit, "real", expansion=lambda x: np.copysign(1, x) < 0)
 for _ufunc in np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal:
     elementwise(_ufunc, "real real")
 elementwise(np.isnan, "real", expansion=lambda x: x != x)

@@ -103,7 +103,7 @@ def _differentiate(
         others = ledger.live & ~level.bit
         on_nodes = bool(root.sources & others)
         if on_nodes and (state.scope is None or root.sources & ledger.exposed or not root.computed):
-            refresh_all([root])
+            refresh_all(root)
         # The gradient takes part in the outer levels only.
         state.allowed = before[1] & ~level.bit
         seed = root.dtype.type(1)

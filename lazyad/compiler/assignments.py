@@ -1,0 +1,349 @@
+"""Each stored tensor as statements over a box of loops, with all unstored work written inline.
+
+An expression is a tuple `(op, dtype letter, *arguments)`, with these special forms:
+
+    ("constant", dtype, value)
+    ("inside", "?", affine, size)
+    ("load", dtype, access, mask or None, ((axis, position), ...))
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+from lazyad.compiler import affine
+from lazyad.compiler.affine import Index
+from lazyad.compiler.buffers import CONSTANTS, FIRST_ARGUMENT, Access, Buffer
+from lazyad.compiler.kernels import COSTS
+from lazyad.compiler.placement import IN_C_ORDER, SHORT
+from lazyad.compiler.tensors import Tensor
+from lazyad.graph.arrays import Shape
+
+Expression = tuple[Any, ...]
+_LONG = 8
+_MOST_COPIES = 16
+_WORTH_MORE_CODE = 4096
+_TRUE, _FALSE = ("constant", "?", True), ("constant", "?", False)
+
+
+class Statement(NamedTuple):
+    """`op` is store, reduce, scan or check, as in a kernel's Instruction."""
+
+    op: str
+    target: Access | None
+    value: Expression
+    fold: str | None = None
+    positions: tuple[tuple[int, Expression], ...] = ()
+    along: int | None = None
+
+
+class Assignment(NamedTuple):
+    """The statements of one tensor, which are independent of each other."""
+
+    extents: Shape
+    statements: list[Statement]
+    #: Each access with whether it is masked.
+    reads: list[tuple[Access, bool]]
+    #: The ops that it computes, which tell its cost and where a loop of the trace repeats.
+    ops: list[str]
+    #: It needs a loop order of its own.
+    solitary: bool
+
+    @property
+    def cost(self) -> int:
+        return sum(COSTS.get(op, 1) for op in self.ops) + len(self.reads) + len(self.statements)
+
+
+class ForeignCall(NamedTuple):
+    """A step that is no kernel. `what` is a Routine or a PythonCall."""
+
+    what: Any
+    operands: list[Buffer]
+    results: list[Buffer]
+
+
+@lru_cache(maxsize=1024)
+def _points(shape: Shape, may_unroll: bool = True) -> tuple[Shape, tuple[Index, ...]]:
+    """Choose the loops over a shape, and list the index of each copy of the body."""
+    unrolled = {axis for axis, n in enumerate(shape) if n == 1 or prod(shape) <= SHORT}
+    if may_unroll and max(shape, default=0) >= _LONG:
+        # Short axes are written out so that the long ones can be vectorised.
+        last_long = max(axis for axis, n in enumerate(shape) if n > SHORT)
+        for axis in reversed(range(len(shape))):
+            fits = shape[axis] <= SHORT and prod(shape[k] for k in {*unrolled, axis}) <= _MOST_COPIES
+            if fits and (axis > last_long or prod(shape) >= _WORTH_MORE_CODE):
+                unrolled.add(axis)
+    loops = [axis for axis in range(len(shape)) if axis not in unrolled]
+    extents = tuple(shape[axis] for axis in loops)
+    choices = [
+        [affine.moving(loops.index(axis), extents)]
+        if axis in loops
+        else [affine.fixed(position, len(loops)) for position in range(n)]
+        for axis, n in enumerate(shape)
+    ]
+    return extents, tuple(product(*choices))
+
+
+@lru_cache(maxsize=4096)
+def _inside(index: Index, shape: Shape, extents: Shape) -> Expression:
+    """Return the test that an index is within a shape."""
+    tests = []
+    for row, size in zip(index, shape, strict=True):
+        low, high = affine.bounds(row, extents)
+        if high < 0 or low >= size:
+            return _FALSE
+        if low < 0 or high >= size:
+            tests.append(("inside", "?", row, size))
+    return reduce(lambda a, b: ("bitwise_and", "?", a, b), tests) if tests else _TRUE  # type: ignore[arg-type, return-value]
+
+
+class _Body:
+    """Writes out expressions at the points of one box of loops."""
+
+    def __init__(self, extents: Shape) -> None:
+        self.extents = extents
+        self.reads: list[tuple[Access, bool]] = []
+        self.ops: list[str] = []
+        self.known: dict[tuple[Tensor, Index], Expression] = {}
+        #: The index may be out of bounds, in a value that is then discarded.
+        self.may_stray = False
+
+    def element(self, tensor: Tensor, index: Index) -> Expression:
+        if tensor.op == "view":
+            tensor, index = tensor.args[0], affine.compose(tensor.attr, index, len(self.extents))
+        found = self.known.get((tensor, index))
+        if found is None:
+            if tensor.buffer is None:
+                found = self.compute(tensor, index)
+            else:
+                found = self.load(Access(tensor.buffer, index, len(index)), index, tensor.shape)
+            self.known[tensor, index] = found
+        return found
+
+    def load(self, access: Access, index: Index, shape: Shape, positions: Any = ()) -> Expression:
+        buffer = access.buffer
+        mask = _inside(index, shape, self.extents) if self.may_stray else _TRUE
+        if mask is _FALSE:
+            return "constant", buffer.dtype.char, 0
+        self.reads.append((access, mask is not _TRUE))
+        return "load", buffer.dtype.char, access, None if mask is _TRUE else mask, positions
+
+    def compute(self, tensor: Tensor, index: Index) -> Expression:
+        op, dtype, args, rank = tensor.op, tensor.dtype.char, tensor.args, len(self.extents)
+        if op in ("scalar", "empty"):
+            return "constant", dtype, tensor.attr if op == "scalar" else 0
+        if op == "copy":
+            return self.element(args[0], index)
+        if op == "update":
+            return self._updated(tensor, index)
+        if op == "reshape":
+            groups = affine.reshape_groups(args[0].shape, tensor.shape)
+            exact = min(merged[0] for merged, _ in groups if len(merged) > 1)
+            flat = affine.compose(affine.reshape_index(args[0].shape, tensor.shape), index, rank)
+            return self.load(Access(args[0].buffer, flat, exact), index, tensor.shape)
+        if op == "gather":
+            regular, axes = tensor.attr
+            positions = tuple(zip(axes, [self.element(p, index) for p in args[1:]], strict=True))
+            access = Access(args[0].buffer, affine.compose(regular, index, rank), axes[0])
+            return self.load(access, index, tensor.shape, positions)
+        if op == "reduce":
+            fold, axes = tensor.attr
+            kept = iter(index)
+            choices = [
+                [affine.fixed(k, rank) for k in range(n)] if axis in axes else [next(kept)]
+                for axis, n in enumerate(args[0].shape)
+            ]
+            return self.folded(fold, args[0], list(product(*choices)))
+        self.ops.append(op)
+        return op, dtype, *[self.element(arg, index) for arg in args]
+
+    def folded(self, fold: str, operand: Tensor, indices: Sequence[Index]) -> Expression:
+        total = self.element(operand, indices[0])
+        for index in indices[1:]:
+            self.ops.append(fold)
+            total = fold, operand.dtype.char, total, self.element(operand, index)
+        return total
+
+    def _updated(self, tensor: Tensor, index: Index) -> Expression:
+        (base, value), (region, add), dtype = tensor.args, tensor.attr, tensor.dtype.char
+        shifted = tuple((row[0] - start[0], *row[1:]) for row, start in zip(index, region, strict=True))
+        inner = [affine.fixed(0, len(self.extents))] * len(value.shape)
+        sizes = [1] * len(region)
+        for axis, start in enumerate(region):
+            if 1 in start[1:]:
+                own = start.index(1, 1) - 1
+                inner[own], sizes[axis] = shifted[axis], value.shape[own]
+        inside = _inside(shifted, tuple(sizes), self.extents)
+        if inside is _FALSE:
+            return self.element(base, index)
+        self.may_stray |= inside is not _TRUE
+        new = self.element(value, tuple(inner))
+        if add and not base.is_filled_with(0):
+            new = "add", dtype, self.element(base, index), new
+        self.ops.append("where")
+        return new if inside is _TRUE else ("where", dtype, inside, new, self.element(base, index))
+
+    def assignment(self, statements: list[Statement], solitary: bool = False) -> Assignment:
+        return Assignment(self.extents, statements, self.reads, self.ops, solitary and bool(self.extents))
+
+
+def _layout(shape: Shape, reads: Sequence[tuple[Access, bool]], index: Index) -> tuple[int, ...] | None:
+    """Order a new buffer's axes: a long one innermost, or else as the operands have them."""
+    axes = [axis for axis, n in enumerate(shape) if n > 1]
+    if len(axes) < 2:
+        return None
+    longest = max(reversed(axes), key=shape.__getitem__)
+    if shape[axes[-1]] <= SHORT < shape[longest] or (shape[axes[-1]] < 32 and shape[longest] >= 8 * shape[axes[-1]]):
+        return (*(axis for axis in range(len(shape)) if axis != longest), longest)
+    for access, _ in reads:
+        rows = [access.index[axis][1:] for axis in access.buffer.axes_outermost_first()]
+        if all(index[axis][1:] in rows and any(index[axis][1:]) for axis in axes):
+            rank = {axis: rows.index(index[axis][1:]) for axis in axes}
+            return tuple(sorted(range(len(shape)), key=lambda axis: rank.get(axis, -1)))
+    return tuple(range(len(shape)))
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.steps: list[Assignment | ForeignCall] = []
+
+    def stored(self, source: Tensor, *, fresh: bool, in_c_order: bool = False) -> Buffer:
+        """Compute a tensor into a new buffer; `fresh` if that is to be the tensor's own."""
+        if source.op == "empty":
+            index = _points(source.shape)[1][0] if source.size else ()
+            return Buffer(source.shape, source.dtype, _layout(source.shape, (), index) if source.size and not in_c_order else None)
+        extents, indices = _points(source.shape)
+        body = _Body(extents)
+        values = [(body.compute if fresh else body.element)(source, index) for index in indices]
+        order = None if in_c_order else _layout(source.shape, body.reads, indices[0])
+        if source.op == "copy" and source.attr == "packed":
+            order = tuple(range(len(source.shape)))
+        buffer = Buffer(source.shape, source.dtype, order)
+        targets = [Access(buffer, index, len(index)) for index in indices]
+        self.steps.append(body.assignment([Statement("store", *pair) for pair in zip(targets, values, strict=True)]))
+        return buffer
+
+    def add(self, tensor: Tensor) -> None:
+        op = tensor.op
+        if op in ("input", "constant"):
+            buffer = _given(tensor)
+        elif op == "result":
+            buffer = tensor.args[0].buffer[tensor.attr]
+        elif op in ("library", "python", "check"):
+            tensor.buffer = self._check(tensor) if op == "check" else self._foreign(tensor)
+            return
+        elif tensor.in_place:
+            buffer = self._in_place(tensor)
+        elif op == "reduce":
+            buffer = self._reduce(tensor)
+        elif op == "scan":
+            buffer = self._scan(tensor)
+        else:
+            buffer = self.stored(tensor, fresh=True)
+        if tensor.demand == IN_C_ORDER:
+            buffer.order = None
+        tensor.buffer = buffer
+
+    def _check(self, tensor: Tensor) -> None:
+        extents, indices = _points(tensor.args[0].shape)
+        body = _Body(extents)
+        failed = body.folded("maximum", tensor.args[0], indices)
+        self.steps.append(body.assignment([Statement("check", None, failed)]))
+
+    def _foreign(self, tensor: Tensor) -> list[Buffer]:
+        if tensor.op == "python":
+            operands = [arg.buffer for arg in tensor.args]
+            results = [Buffer(*result) for result in tensor.attr.results]
+        else:
+            operands, results = [], []
+            for kind, *details in (p for p in tensor.attr.parameters if isinstance(p, tuple)):
+                if kind == "read":
+                    operands.append(tensor.args[details[0]].buffer)
+                    continue
+                if kind == "new":
+                    results.append(Buffer(*details))
+                else:
+                    results.append(self.stored(tensor.args[details[0]], fresh=False, in_c_order=True))
+                operands.append(results[-1])
+        self.steps.append(ForeignCall(tensor.attr, operands, results))
+        return results
+
+    def _in_place(self, tensor: Tensor) -> Buffer:
+        base, value, *positions = tensor.args
+        region, add = tensor.attr[:2]
+        if base.stored and base.op not in ("input", "constant") and base.last_read < tensor.position:
+            buffer: Buffer = base.buffer
+        else:
+            buffer = self.stored(base, fresh=False)
+        ordered = bool(positions) and not add
+        extents, indices = _points(value.shape, not ordered)
+        body, statements = _Body(extents), []
+        for index in indices:
+            new, where = body.element(value, index), affine.compose(region, index, len(extents))
+            if positions:
+                axes = tensor.attr[2]
+                computed = tuple(zip(axes, [body.element(p, index) for p in positions], strict=True))
+                statements.append(Statement("store", Access(buffer, where, axes[0]), new, "add" if add else None, computed))
+                continue
+            target = Access(buffer, where, len(where))
+            if add:
+                body.reads.append((target, False))
+                new = "accumulate", buffer.dtype.char, ("load", buffer.dtype.char, target, None, ()), new
+            statements.append(Statement("store", target, new))
+        self.steps.append(body.assignment(statements, ordered))
+        return buffer
+
+    def _reduce(self, tensor: Tensor) -> Buffer:
+        (operand,), (fold, axes) = tensor.args, tensor.attr
+        if operand.size <= SHORT * tensor.size:
+            return self.stored(tensor, fresh=True)
+        is_product = operand.op == "multiply" and all(
+            arg.op == "view" and affine.ignored_axes(arg.attr, arg.shape) for arg in operand.args
+        )
+        extents, indices = _points(operand.shape, not is_product or max(operand.shape) >= 16 * _LONG)
+        groups: dict[Index, list[Index]] = {}
+        for index in indices:
+            groups.setdefault(tuple(row for k, row in enumerate(index) if k not in axes), []).append(index)
+        body = _Body(extents)
+        values = [body.folded(fold, operand, group) for group in groups.values()]
+        first = next(iter(groups))
+        buffer = Buffer(tensor.shape, tensor.dtype, _layout(tensor.shape, () if is_product else body.reads, first))
+        op = "reduce" if affine.ignored_axes(first, extents) else "store"
+        statements = [
+            Statement(op, Access(buffer, kept, len(kept)), value, fold if op == "reduce" else None)
+            for kept, value in zip(groups, values, strict=True)
+        ]
+        self.steps.append(body.assignment(statements, is_product and len(extents) > 2))
+        return buffer
+
+    def _scan(self, tensor: Tensor) -> Buffer:
+        (operand,), (fold, axis) = tensor.args, tensor.attr
+        loops = [k for k, n in enumerate(tensor.shape) if n > 1]
+        extents = tuple(tensor.shape[k] for k in loops)
+        index = affine.reshape_index(tensor.shape, extents)
+        body = _Body(extents)
+        value = body.element(operand, index)
+        buffer = Buffer(tensor.shape, tensor.dtype, _layout(tensor.shape, body.reads, index))
+        statement = Statement("scan", Access(buffer, index, len(index)), value, fold, (), loops.index(axis))
+        self.steps.append(body.assignment([statement], solitary=True))
+        return buffer
+
+
+def _given(tensor: Tensor) -> Buffer:
+    buffer = Buffer(tensor.shape, tensor.dtype)
+    if tensor.op == "constant":
+        buffer.block, buffer.data = CONSTANTS, tensor.attr
+    else:
+        buffer.block = FIRST_ARGUMENT + tensor.attr.position
+        buffer.steps = tuple(step // tensor.dtype.itemsize for step in tensor.attr.strides)
+    return buffer
+
+
+def write_out(stored: Sequence[Tensor]) -> list[Assignment | ForeignCall]:
+    """Return the steps that compute the stored tensors, and give each of those its buffer."""
+    writer = _Writer()
+    for tensor in stored:
+        writer.add(tensor)
+    return writer.steps

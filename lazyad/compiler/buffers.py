@@ -1,0 +1,63 @@
+"""The arrays of a plan, and accesses to them."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+from lazyad.compiler.affine import Index
+from lazyad.graph.arrays import Shape
+
+#: A plan's memory is a list of blocks: these three, and then its arguments and its results.
+ARENA, SCRATCH, CONSTANTS, FIRST_ARGUMENT = range(4)
+
+_CACHE_LINE = 64
+_ALIASING_BYTES = 1024
+
+
+class Buffer:
+    __slots__ = ("block", "data", "dtype", "is_loaded", "offset", "order", "shape", "steps")
+
+    def __init__(self, shape: Shape, dtype: Any, order: tuple[int, ...] | None = None) -> None:
+        self.shape, self.dtype = shape, dtype
+        #: The axes from outermost to innermost; None for C order with no gaps.
+        self.order = order
+        self.block = ARENA
+        #: In bytes, from the start of the block.
+        self.offset = 0
+        self.data: Any = None
+        #: Something reads it from memory, so stores to it have to be made.
+        self.is_loaded = False
+        self.steps: tuple[int, ...] | None = None
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The strides in elements. Once asked for, the layout is final."""
+        if self.steps is None:
+            strides, step = [0] * len(self.shape), 1
+            for axis in reversed(self.order or range(len(self.shape))):
+                # Rows a large power of two apart would compete for the same few cache sets.
+                if self.order and step * self.dtype.itemsize % _ALIASING_BYTES == 0:
+                    step += _CACHE_LINE // self.dtype.itemsize
+                strides[axis], step = step, step * self.shape[axis]
+            self.steps = tuple(strides)
+        return self.steps
+
+    @property
+    def nbytes(self) -> int:
+        if self.order is None:
+            return int(prod(self.shape) * self.dtype.itemsize)
+        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return int((last + 1) * self.dtype.itemsize)
+
+    def axes_outermost_first(self) -> tuple[int, ...]:
+        axes = range(len(self.shape))
+        if self.steps is not None:
+            return tuple(sorted(axes, key=lambda axis: -abs(self.strides[axis])))
+        return self.order or tuple(axes)
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    index: Index
+    #: On this many leading axes the index is all there is to know; on the rest a computed
+    #: position or a reshape may lead anywhere.
+    exact: int

@@ -1,0 +1,1 @@
+"""The CPU backend: kernels printed as LLVM IR, and the native code that runs a plan."""

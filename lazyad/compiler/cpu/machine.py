@@ -1,0 +1,67 @@
+"""The host's processor, and LLVM as a function from IR text to addresses."""
+
+import ctypes
+import threading
+from functools import cache
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+_lock = threading.Lock()
+
+
+class Host(NamedTuple):
+    name: str
+    features: str
+    vector_bytes: int
+    registers: int
+    has_fma: bool
+
+
+@cache
+def host() -> Host:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = llvm.get_host_cpu_features()
+    is_x86 = llvm.get_process_triple().startswith("x86")
+    vector_bytes = 64 if features.get("avx512vl") else 32 if features.get("avx2") else 16
+    registers = 16 if is_x86 and vector_bytes < 64 else 32
+    has_fma = not is_x86 or bool(features.get("fma"))
+    return Host(llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers, has_fma)
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@cache
+def library_function(library: str, name: str) -> int | None:
+    """Return the address of a function in a system library, if this platform has it."""
+    try:
+        return address_of(getattr(ctypes.CDLL(library), name))
+    except (OSError, AttributeError):
+        return None
+
+
+class Code:
+    """Machine code, which lives as long as this object."""
+
+    def __init__(self, text: str) -> None:
+        with _lock:
+            host()
+            target = llvm.Target.from_triple(llvm.get_process_triple())
+            machine = target.create_target_machine(host().name, host().features, opt=2, jit=True)
+            module = llvm.parse_assembly(text, llvm.create_context())
+            module.triple, module.data_layout = target.triple, str(machine.target_data)
+            # The printer has vectorised, unrolled and hoisted already, so little is left to do.
+            builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, builder)
+            self._engine = llvm.create_mcjit_compiler(module, machine)
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return int(self._engine.get_function_address(name))

@@ -1,0 +1,218 @@
+"""Transcendental functions on vectors, within 4 ulp.
+
+The common ones are written inline, so a scalar and a vector give the same bits. The others call
+glibc's vector library where there is one, and else the C library, lane by lane.
+"""
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import cache
+from math import factorial, inf, nan
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from lazyad.compiler.cpu.ir import Function, Value, literal, type_of
+from lazyad.compiler.cpu.machine import host, library_function
+
+_LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
+_VECTOR_ABI = {64: "e", 32: "d"}
+
+
+class _Format(NamedTuple):
+    dtype: Any
+    integer: str
+    mantissa: int
+    bias: int
+    #: Beyond this, three parts of pi / 2 no longer reduce an angle exactly enough.
+    largest_angle: float
+
+
+_FORMATS = {"double": _Format(np.float64, "i64", 52, 1023, 1e9), "float": _Format(np.float32, "i32", 23, 127, 1e5)}
+
+
+def _parts(number: Fraction, count: int, dtype: Any) -> list[float]:
+    """Write a number as a sum of floats."""
+    parts: list[float] = []
+    for _ in range(count):
+        parts.append(float(dtype(float(number - sum(map(Fraction, parts))))))
+    return parts
+
+
+@cache
+def _polynomial(term: Callable[[int], Fraction], low: float, high: float, error: float) -> list[float]:
+    """Shorten a power series by Chebyshev economisation, while it stays within `error`."""
+    series = [term(k) for k in range(24)]
+    centre, radius = (Fraction(high) + Fraction(low)) / 2, (Fraction(high) - Fraction(low)) / 2
+    chebyshev = [[Fraction(1)], [-centre / radius, 1 / radius]]
+    while len(chebyshev) < len(series):
+        last, before = [*chebyshev[-1], Fraction(0)], [*chebyshev[-2], Fraction(0), Fraction(0)]
+        rows = zip([Fraction(0), *last], last, before, strict=False)
+        chebyshev.append([2 * (raised - centre * c) / radius - b for raised, c, b in rows])
+    spent = Fraction(0)
+    while (spent := spent + abs(weight := series[-1] / chebyshev[len(series) - 1][-1])) < error:
+        series = [c - weight * t for c, t in zip(series, chebyshev[len(series) - 1], strict=True)][:-1]
+    return [float(c) for c in series]
+
+
+def _exp_term(k: int) -> Fraction:
+    return Fraction(1, factorial(k + 2))
+
+
+def _sin_term(k: int) -> Fraction:
+    return Fraction((-1) ** (k + 1), factorial(2 * k + 3))
+
+
+def _cos_term(k: int) -> Fraction:
+    return Fraction((-1) ** (k + 1), factorial(2 * k + 2))
+
+
+def _atanh_term(k: int) -> Fraction:
+    return Fraction(2, 2 * k + 3)
+
+
+class _Inline:
+    def __init__(self, function: Function, element: str) -> None:
+        self.f, self.element, self.format = function, element, _FORMATS[element]
+        self.op = function.binary
+        #: Adding this rounds a number to a whole one, which then stands in the low bits.
+        self.rounder = 1.5 * 2.0**self.format.mantissa
+        self.epsilon = 2.0**-self.format.mantissa
+
+    def number(self, value: Value | float) -> Value:
+        return value if isinstance(value, Value) else literal(value, self.element)
+
+    def fma(self, a: Value | float, b: Value | float, c: Value | float) -> Value:
+        return self.f.intrinsic("fma", *map(self.number, (a, b, c)))
+
+    def where(self, test: str, x: Value, limit: float, a: Value | float, b: Value | float) -> Value:
+        return self.f.select(self.op(f"fcmp {test}", x, limit), self.number(a), self.number(b))
+
+    def horner(self, x: Value, coefficients: Sequence[float]) -> Value:
+        # Two chains in x * x, because one would leave the processor waiting on each step.
+        square, halves = self.op("fmul", x, x), []
+        for part in coefficients[0::2], coefficients[1::2]:
+            total = self.number(part[-1])
+            for coefficient in part[-2::-1]:
+                total = self.fma(total, square, coefficient)
+            halves.append(total)
+        return self.fma(halves[1], x, halves[0])
+
+    def bits(self, x: Value) -> Value:
+        return self.f.convert("bitcast", x, self.format.integer)
+
+    def from_bits(self, bits: Value) -> Value:
+        return self.f.convert("bitcast", bits, self.element)
+
+    def reduced(self, x: Value, period: Fraction, parts: int) -> tuple[Value, Value]:
+        """Return x - k * period for the nearest whole k, and an integer whose low bits are k."""
+        shifted = self.fma(x, float(1 / period), self.rounder)
+        k = self.op("fsub", shifted, self.rounder)
+        for part in _parts(period, parts, self.format.dtype):
+            x = self.fma(k, -part, x)
+        return x, self.bits(shifted)
+
+    def power_of_two(self, k: Value) -> Value:
+        return self.from_bits(self.op("shl", self.op("add", k, self.format.bias), self.format.mantissa))
+
+    def split_exp(self, x: Value, low: float, high: float) -> tuple[Value, Value]:
+        """Return p and k with exp(x) = (1 + p) * 2**k, for x held between two limits."""
+        x = self.where("ogt", x, high, high, x)
+        r, k = self.reduced(self.where("olt", x, low, low, x), _LN2, 2)
+        tail = self.horner(r, _polynomial(_exp_term, -0.35, 0.35, self.epsilon))
+        return self.fma(self.op("fmul", r, r), tail, r), k
+
+    def scaled(self, y: Value, k: Value) -> Value:
+        """Multiply by 2**k in two steps, which reach the subnormals and infinity."""
+        half = self.op("lshr", k, 1)
+        y = self.op("fmul", y, self.power_of_two(half))
+        return self.op("fmul", y, self.power_of_two(self.op("sub", k, half)))
+
+    def exp(self, x: Value) -> Value:
+        limit = 0.7 * (self.format.bias + self.format.mantissa + 2)
+        p, k = self.split_exp(x, -limit, limit)
+        return self.scaled(self.op("fadd", p, 1), k)
+
+    def tanh(self, x: Value) -> Value:
+        size = self.f.intrinsic("fabs", x)
+        p, k = self.split_exp(self.op("fadd", size, size), 0, 40)
+        scale = self.power_of_two(k)
+        expm1 = self.fma(p, scale, self.op("fsub", scale, 1))
+        return self.f.intrinsic("copysign", self.op("fdiv", expm1, self.op("fadd", expm1, 2)), x)
+
+    def log(self, x: Value, correction: Value | float = 0.0) -> Value:
+        mantissa, tiny = self.format.mantissa, 2.0 ** (1 - self.format.bias)
+        normal = self.where("olt", x, tiny, self.op("fmul", x, 2.0**mantissa), x)
+        root_half = int(self.format.dtype(0.5**0.5).view(f"i{self.format.dtype().itemsize}"))
+        k = self.op("ashr", self.op("sub", self.bits(normal), root_half), mantissa)
+        f = self.op("fsub", self.from_bits(self.op("sub", self.bits(normal), self.op("shl", k, mantissa))), 1)
+        k = self.f.convert("sitofp", k, self.element)
+        k = self.where("olt", x, tiny, self.op("fsub", k, mantissa), k)
+        # log(1 + f) = 2 atanh(s) = f - s * (f - s * s * series), with s = f / (2 + f)
+        s = self.op("fdiv", f, self.op("fadd", f, 2))
+        z = self.op("fmul", s, s)
+        rest = self.fma(z, self.horner(z, _polynomial(_atanh_term, 0, 0.03, 8 * self.epsilon)), self.op("fsub", self.number(0), f))
+        high, low = _parts(_LN2, 2, self.format.dtype)
+        y = self.fma(k, high, self.op("fadd", f, self.fma(s, rest, self.fma(k, low, correction))))
+        y = self.where("olt", x, inf, y, x)
+        return self.where("ole", x, 0, self.where("oeq", x, 0, -inf, nan), y)
+
+    def log1p(self, x: Value) -> Value:
+        rounded = self.op("fadd", x, 1)
+        lost = self.op("fsub", x, self.op("fsub", rounded, 1))
+        return self.where("oeq", x, 0, x, self.log(rounded, self.op("fdiv", lost, rounded)))
+
+    def _wave(self, x: Value, name: str) -> Value:
+        r, quadrant = self.reduced(x, _HALF_PI, 3)
+        z = self.op("fmul", r, r)
+        sin_tail = self.horner(z, _polynomial(_sin_term, 0, 0.63, self.epsilon / 4))
+        sin = self.f.intrinsic("copysign", self.fma(self.op("fmul", r, z), sin_tail, r), r)
+        cos = self.fma(z, self.horner(z, _polynomial(_cos_term, 0, 0.63, self.epsilon / 4)), 1)
+        quadrant = self.op("add", quadrant, int(name == "cos"))
+        y = self.f.select(self.op("icmp eq", self.op("and", quadrant, 1), 0), sin, cos)
+        sign = self.op("shl", self.op("and", quadrant, 2), int(self.format.integer[1:]) - 2)
+        y = self.from_bits(self.op("xor", self.bits(y), sign))
+        result = self.f.variable(self.element, x.lanes)
+        self.f.set(result, self.where("oeq", x, 0, x, y) if name == "sin" else y)
+        is_large = self.op("fcmp ogt", self.f.intrinsic("fabs", x), self.format.largest_angle)
+        with self.f.rarely(self.f.any(is_large)):
+            self.f.set(result, self.f.select(is_large, _from_library(self.f, name, [x], exactly=True), y))
+        return self.f.get(result)
+
+    def sin(self, x: Value) -> Value:
+        return self._wave(x, "sin")
+
+    def cos(self, x: Value) -> Value:
+        return self._wave(x, "cos")
+
+
+_INLINE = frozenset({"exp", "log", "log1p", "tanh", "sin", "cos"})
+
+
+def _from_library(function: Function, name: str, args: Sequence[Value], *, exactly: bool = False) -> Value:
+    element, lanes = args[0].element, args[0].lanes
+    name = name.replace("arc", "a").replace("power", "pow") + ("f" if element == "float" else "")
+    if not lanes:
+        return function.pure(function.call(name, element, *args) + " nobuiltin", element)
+    native = host().vector_bytes // _FORMATS[element].dtype().itemsize
+    symbol = f"_ZGV{_VECTOR_ABI.get(host().vector_bytes)}N{native}{'v' * len(args)}_{name}"
+    if not exactly and lanes == native and (address := library_function("libmvec.so.1", symbol)):
+        llvm.add_symbol(symbol, address)
+        return function.pure(function.call(symbol, type_of(element, lanes), *args), element, lanes)
+    slots = [function.variable(element, lanes) for _ in args]
+    for slot, arg in zip(slots, args, strict=True):
+        function.set(slot, arg)
+    with function.loop(literal(0, "i64"), literal(lanes, "i64"), 1) as lane:
+        cells = [function.offset(Value(slot.name, "ptr"), element, lane)._replace(element=element) for slot in slots]
+        code = function.call(name, element, *map(function.get, cells))
+        function.set(cells[0], function.effect(code + " nobuiltin", element))
+    return function.get(slots[0])
+
+
+def transcendental(function: Function, name: str, args: Sequence[Value]) -> Value:
+    if name in _INLINE and host().has_fma:
+        result: Value = getattr(_Inline(function, args[0].element), name)(*args)
+        return result
+    return _from_library(function, name, function.alike(*args))

@@ -1,0 +1,82 @@
+"""What a kernel computes, said in no device's terms. A backend prints this.
+
+A kernel runs its instructions, in order, at every point of a box of loops. The points may be
+visited in any order unless it says otherwise. Where its arrays lie, and the values of its
+constants, belong to each call, so that one kernel serves every step of a loop.
+"""
+
+from typing import Any, NamedTuple
+
+from lazyad.graph.arrays import Shape
+
+#: The dtypes that kernels compute in, by NumPy's letters.
+DTYPES = "?bBhHiIlLqQfd"
+
+TRANSCENDENTAL = frozenset(
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh "
+    "arccosh arctanh cbrt power arctan2 hypot erf erfc".split()
+)
+#: The elementwise instructions, named as NumPy's ufuncs, with the kinds of dtype that they take.
+#: Besides them there are `where`, `cast`, and the chain rule's `times`, `over` and `times_gradient`.
+ELEMENTWISE = {
+    **dict.fromkeys(TRANSCENDENTAL, "f"),
+    **dict.fromkeys("divide sqrt floor ceil trunc rint copysign fmod".split(), "f"),
+    **dict.fromkeys("times over times_gradient".split(), "f"),
+    **dict.fromkeys("add subtract multiply negative remainder".split(), "fiu"),
+    **dict.fromkeys("absolute sign".split(), "fi"),
+    **dict.fromkeys("maximum minimum equal not_equal".split(), "fiub"),
+    **dict.fromkeys("less less_equal greater greater_equal".split(), "fiub"),
+    **dict.fromkeys("bitwise_and bitwise_or bitwise_xor invert".split(), "iub"),
+    "floor_divide": "iu",
+}
+#: Rough costs in additions; every other instruction costs 1.
+COSTS = {
+    **dict.fromkeys(TRANSCENDENTAL, 30),
+    **dict.fromkeys(("fmod", "remainder", "floor_divide"), 60),
+    **dict.fromkeys(("divide", "over", "sqrt"), 9),
+    "constant": 0,
+    "copy": 0,
+}
+
+
+class Instruction(NamedTuple):
+    """One step. `args` are the positions of earlier instructions.
+
+    op        args                  detail
+    constant                        its position among the call's constants
+    inside    offset, size          a step per loop: tests 0 <= offset + steps . point < size
+    load      mask?, *positions     a Place; a masked-out element reads as 0
+    store     value, *positions     a Place; with `fold`, it is folded into what is there
+    reduce    value                 a Place; folds over the loops that do not move it
+    scan      value                 a Place; stores the running fold along the loop `along`
+    check     value                 the replay fails if it is true anywhere
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...]
+    detail: Any
+
+
+class Place(NamedTuple):
+    """An element in memory: a pointer's at this point, moved by a distance and by `positions`."""
+
+    pointer: int
+    displacement: int
+    #: The stride, in elements, of each computed position.
+    position_strides: tuple[int, ...]
+    fold: str | None = None
+    along: int | None = None
+
+
+class Kernel(NamedTuple):
+    extents: Shape
+    #: For each pointer, its stride along each loop, in elements.
+    strides: tuple[tuple[int, ...], ...]
+    instructions: tuple[Instruction, ...]
+    #: The points must be visited in C order, because several may store to one element.
+    ordered: bool = False
+    #: The loop whose extent each call gives; `extents` then holds a typical one.
+    open_loop: int | None = None
+    #: The value of each constant, as an integer's bits, or None where the calls differ.
+    constants: tuple[int | None, ...] = ()

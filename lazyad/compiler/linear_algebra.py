@@ -1,0 +1,277 @@
+"""Products, solves and determinants as tensors: generated code if small, else BLAS and LAPACK."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from math import prod
+from operator import add, mul
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazyad.compiler import affine
+from lazyad.compiler.symbols import NoLoweringError, Symbol, at
+from lazyad.compiler.tensors import BOOL, Program, Tensor
+from lazyad.graph.arrays import Shape
+from lazyad.graph.nodes import Node
+
+#: Matrices up to this order are eliminated entry by entry, which vectorises across a stack.
+_SMALL_ORDER = 4
+#: BLAS takes the products whose operands outgrow the cache, and so need its blocking.
+_BLAS_BYTES = 1 << 21
+_BLAS_SIDE = 64
+_INT = np.dtype(np.intc)
+Rows = list[list[Any]]
+
+
+class Routine(NamedTuple):
+    """A Fortran call, repeated over the leading axes of its arrays, all of which are in C order."""
+
+    name: str
+    count: int
+    #: Constants as bytes; and for an array, ("read" | "overwritten", argument) or ("new", shape, dtype).
+    parameters: tuple[Any, ...]
+
+
+def _call(program: Program, name: str, batch: Shape, *parameters: Any) -> list[Tensor]:
+    """Call a routine, and return the arrays that it has overwritten or filled."""
+    args: list[Tensor] = []
+    described, results = [], []
+    for parameter in parameters:
+        if isinstance(parameter, int | np.generic):
+            parameter = (np.intc(parameter) if type(parameter) is int else parameter).tobytes()
+        elif isinstance(parameter, tuple) and parameter[0] == "new":
+            results.append(parameter[1:])
+        elif isinstance(parameter, tuple):
+            mode, tensor = parameter
+            results += [(tensor.shape, tensor.dtype)] if mode == "overwritten" else []
+            args.append(program.dense(tensor) if mode == "read" else tensor)
+            parameter = mode, len(args) - 1
+        described.append(parameter)
+    prefix = {"f": "s", "d": "d"}[args[0].dtype.char]
+    call = program.shared("library", tuple(args), Routine(prefix + name, prod(batch), tuple(described)), (), BOOL)
+    return [program.shared("result", (call,), k, *result) for k, result in enumerate(results)]
+
+
+def _swapped(program: Program, matrices: Tensor) -> Tensor:
+    rank = len(matrices.shape)
+    return program.transpose(matrices, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def _is_transposed(tensor: Tensor) -> bool:
+    """Tell whether a view's rows, not its columns, run along its base's last axis."""
+    return tensor.op == "view" and bool(tensor.attr) and tensor.attr[-1][-2] == 1 and not tensor.attr[-1][-1]
+
+
+def _diagonal_of(program: Program, tensor: Tensor) -> Tensor | None:
+    """Return the diagonal of a gradient that is zero elsewhere, as a trace's is."""
+    if tensor.op == "view" and _swapped(program, tensor) is tensor.args[0]:
+        tensor = tensor.args[0]
+    if tensor.op != "update" or not tensor.attr[1] or not tensor.args[0].is_filled_with(0):
+        return None
+    diagonal = tensor.args[1]
+    rows = affine.identity(diagonal.shape)
+    is_whole = tensor.shape == diagonal.shape + diagonal.shape[-1:]
+    return diagonal if is_whole and tensor.attr[0] == rows + rows[-1:] else None
+
+
+def _product(program: Program, a: Tensor, b: Tensor) -> Tensor:
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    (m, k), n, rank, dtype = a.shape[-2:], b.shape[-1], len(batch), a.dtype
+
+    def spread(tensor: Tensor, axes: Sequence[int], shape: Shape) -> Tensor:
+        leading = len(tensor.shape) - len(axes)
+        return program.spread(tensor, [*range(rank - leading, rank), *(rank + x for x in axes)], shape)
+
+    for side, (matrix, other) in enumerate([(a, b), (b, a)]):
+        if (diagonal := _diagonal_of(program, matrix)) is not None:
+            shape = (*batch, m, n)
+            scales = spread(diagonal, [side], shape)
+            return program.map("multiply", dtype, scales, program.broadcast(other, shape))
+    is_large = min(m * k, k * n) * dtype.itemsize > _BLAS_BYTES and min(m, n, k) >= _BLAS_SIDE
+    if is_large and dtype.kind == "f":
+        return _gemm(program, *(program.broadcast(x, batch + x.shape[-2:]) for x in (a, b)))
+    if _is_transposed(b) and m > _SMALL_ORDER // 2 and min(n, k) > _SMALL_ORDER and n >= min(m, 16):
+        b = program.copy(b, "packed")
+    shape = (*batch, m, k, n)
+    terms = program.map("multiply", dtype, spread(a, [0, 1], shape), spread(b, [1, 2], shape))
+    return program.reduce("add", terms, [rank + 1])
+
+
+def _gemm(program: Program, a: Tensor, b: Tensor) -> Tensor:
+    # Fortran sees each array transposed, so it is asked for b.T @ a.T.
+    batch, (m, k), n, dtype = a.shape[:-2], a.shape[-2:], b.shape[-1], a.dtype
+    flags, operands = [], []
+    for matrix in b, a:
+        stored = _swapped(program, matrix) if _is_transposed(matrix) else matrix
+        flags.append(b"N" if stored is matrix else b"T")
+        operands += [("read", stored), stored.shape[-1]]
+    result = "new", (*batch, m, n), dtype
+    return _call(program, "gemm", batch, *flags, n, m, k, dtype.type(1), *operands, dtype.type(0), result, n)[0]
+
+
+def _matmul(program: Program, node: Node, a: Tensor, b: Tensor) -> Tensor:
+    if node.dtype == BOOL:
+        raise NoLoweringError
+    a, b = program.cast(a, node.dtype), program.cast(b, node.dtype)
+    a = a if len(a.shape) > 1 else program.reshape(a, (1, *a.shape))
+    b = b if len(b.shape) > 1 else program.reshape(b, (*b.shape, 1))
+    return program.reshape(_product(program, a, b), node.shape)
+
+
+def _convolve(program: Program, node: Node, a: Tensor, v: Tensor) -> Tensor:
+    if node.dtype == BOOL:
+        raise NoLoweringError
+    v, a = sorted((program.cast(x, node.dtype) for x in (v, a)), key=lambda x: x.size)
+    if node.params["mode"] == "full":
+        zeros = program.scalar(0, a.dtype, (a.size + 2 * v.size - 2,))
+        a = program.update(zeros, (affine.moving(0, a.shape, v.size - 1),), a)
+    shape = (*node.shape, v.size)
+    windows = program.view(a, ((v.size - 1, int(shape[0] > 1), -int(shape[1] > 1)),), shape)
+    terms = program.map("multiply", node.dtype, windows, program.spread(v, [1], shape))
+    return program.reduce("add", terms, [1])
+
+
+def _entries(program: Program, matrices: Tensor) -> Rows:
+    m, n = matrices.shape[-2:]
+    return [[Symbol(program, matrices).entry(i, j) for j in range(n)] for i in range(m)]
+
+
+def _assembled(program: Program, rows: Rows, shape: Shape) -> Tensor:
+    result = program.empty(shape, rows[0][0].tensor.dtype)
+    for i, row in enumerate(rows):
+        for j, entry in enumerate(row):
+            value = program.broadcast(entry.tensor, shape[:-2])
+            result = program.update(result, at(shape[:-2], (i, j)), value)
+    return result
+
+
+def _eliminated(rows: Rows) -> tuple[Rows, list[Any]]:
+    """Make the leading square upper triangular, with pivoting. Also return the row swaps."""
+    swaps = []
+    for k in range(len(rows)):
+        for i in range(k + 1, len(rows)):
+            swaps.append(abs(rows[i][k]) > abs(rows[k][k]))
+            for j in range(k, len(rows[k])):
+                pair = rows[k][j], rows[i][j]
+                rows[k][j], rows[i][j] = np.where(swaps[-1], *pair[::-1]), np.where(swaps[-1], *pair)
+        inverse = 1 / np.where(rows[k][k] == 0, 1, rows[k][k])
+        for row in rows[k + 1 :]:
+            factor = row[k] * inverse
+            row[k + 1 :] = [x - factor * y for x, y in zip(row[k + 1 :], rows[k][k + 1 :], strict=True)]
+    return rows, swaps
+
+
+def _factors(program: Program, a: Tensor) -> list[Tensor]:
+    """Return LAPACK's LU factors, pivots and status, which all uses of a matrix share."""
+    batch, n = a.shape[:-2], a.shape[-1]
+    outputs = ("new", (*batch, n), _INT), ("new", batch, _INT)
+    return _call(program, "getrf", batch, n, n, ("overwritten", _swapped(program, a)), n, *outputs)
+
+
+def _solve(program: Program, node: Node, a: Tensor, b: Tensor) -> Tensor:
+    if not (a.size and b.size):
+        raise NoLoweringError
+    batch, (n, columns) = node.shape[:-2], node.shape[-2:]
+    if n <= _SMALL_ORDER and columns <= 2 * _SMALL_ORDER:
+        joined = zip(_entries(program, a), _entries(program, b), strict=True)
+        rows, _ = _eliminated([left + right for left, right in joined])
+        solution: Rows = []
+        for k in reversed(range(n)):
+            program.check((rows[k][k] == 0).tensor)
+            row, inverse = rows[k][n:], 1 / rows[k][k]
+            for factor, known in zip(rows[k][k + 1 : n], solution, strict=True):
+                row = [x - factor * y for x, y in zip(row, known, strict=True)]
+            solution.insert(0, [x * inverse for x in row])
+        return _assembled(program, solution, node.shape)
+    transposed = _is_transposed(a)
+    factors, pivots, status = _factors(program, _swapped(program, a) if transposed else a)
+    program.check((Symbol(program, status) != 0).tensor)
+    factors, pivots = program.broadcast(factors, (*batch, n, n)), program.broadcast(pivots, (*batch, n))
+    right = "overwritten", _swapped(program, program.broadcast(b, node.shape))
+    arguments = ("read", factors), n, ("read", pivots), right, n, ("new", batch, _INT)
+    solved = _call(program, "getrs", batch, b"T" if transposed else b"N", n, columns, *arguments)
+    return _swapped(program, solved[0])
+
+
+def _inv(program: Program, node: Node, a: Tensor) -> Tensor:
+    return _solve(program, node, a, program.constant(np.eye(a.shape[-1], dtype=a.dtype)))
+
+
+def _pivots(program: Program, a: Tensor) -> tuple[Callable[[str, Callable[..., Any]], Any], Any]:
+    """Return a way to fold a function of the LU pivots, and the sign of the row permutation."""
+    if not a.size:
+        raise NoLoweringError
+    batch, n, last = a.shape[:-2], a.shape[-1], [len(a.shape) - 2]
+    one = Symbol(program, program.scalar(1, a.dtype, batch))
+    if n <= _SMALL_ORDER:
+        rows, swaps = _eliminated(_entries(program, a))
+        sign = reduce(lambda sign, swap: np.where(swap, -sign, sign), swaps, one)
+        folds = {"add": add, "multiply": mul}
+        return lambda fold, f: reduce(folds[fold], [f(rows[k][k]) for k in range(n)]), sign
+    factors, order, _ = _factors(program, a)
+    index = affine.identity((*batch, n))
+    diagonal = Symbol(program, program.view(factors, index + index[-1:], (*batch, n)))
+    kept = Symbol(program, order) == Symbol(program, program.constant(np.arange(1, n + 1, dtype=_INT)))
+    signs = program.cast(np.where(kept, 1.0, -1.0).tensor, a.dtype)  # type: ignore[attr-defined]
+    sign = Symbol(program, program.reduce("multiply", signs, last))
+    return lambda fold, f: Symbol(program, program.reduce(fold, f(diagonal).tensor, last)), sign
+
+
+def _slogdet(program: Program, node: Node, a: Tensor) -> list[Tensor]:
+    fold, sign = _pivots(program, a)
+    return [(sign * fold("multiply", np.sign)).tensor, fold("add", lambda x: np.log(abs(x))).tensor]
+
+
+def _det(program: Program, node: Node, a: Tensor) -> Any:
+    fold, sign = _pivots(program, a)
+    if a.shape[-1] <= _SMALL_ORDER:
+        return (sign * fold("multiply", np.positive)).tensor
+    # A running product could overflow on its way to a finite result.
+    return (sign * fold("multiply", np.sign) * np.exp(fold("add", lambda x: np.log(abs(x))))).tensor
+
+
+def _cofactor(rows: Rows, i: int, j: int) -> Any:
+    minor = [row[:j] + row[j + 1 :] for row in rows[:i] + rows[i + 1 :]]
+    terms = minor[0] if len(minor) == 1 else [x * _cofactor(minor, 0, k) for k, x in enumerate(minor[0])]
+    return -reduce(add, terms) if (i + j) % 2 else reduce(add, terms)
+
+
+def _cofactors(program: Program, node: Node, a: Tensor) -> Tensor:
+    n = a.shape[-1]
+    if not (a.size and 1 < n <= _SMALL_ORDER):
+        raise NoLoweringError
+    rows = _entries(program, a)
+    return _assembled(program, [[_cofactor(rows, i, j) for j in range(n)] for i in range(n)], a.shape)
+
+
+def _cholesky(program: Program, node: Node, a: Tensor) -> Tensor:
+    if not a.size:
+        raise NoLoweringError
+    batch, n = a.shape[:-2], a.shape[-1]
+    zero = Symbol(program, program.scalar(0, a.dtype))
+    if n > _SMALL_ORDER:
+        factor, status = _call(program, "potrf", batch, b"U", n, ("overwritten", a), n, ("new", batch, _INT))
+        program.check((Symbol(program, status) != 0).tensor)
+        below = Symbol(program, program.constant(np.tri(n, dtype=bool)))
+        return np.where(below, Symbol(program, factor), zero).tensor  # type: ignore[attr-defined, no-any-return]
+    rows = _entries(program, a)
+    for i, row in enumerate(rows):
+        for j in range(i + 1):
+            rest = reduce(lambda x, k: x - row[k] * rows[j][k], range(j), row[j])  # noqa: B023
+            if i == j:
+                program.check((~(rest > 0)).tensor)
+            row[j] = np.sqrt(rest) if i == j else rest / rows[j][j]
+        row[i + 1 :] = [zero] * (n - i - 1)
+    return _assembled(program, rows, a.shape)
+
+
+LOWERINGS: dict[str, Callable[..., Any]] = {
+    "matmul": _matmul,
+    "convolve": _convolve,
+    "solve": _solve,
+    "inv": _inv,
+    "slogdet": _slogdet,
+    "det": _det,
+    "cofactors": _cofactors,
+    "cholesky": _cholesky,
+}

@@ -1,0 +1,153 @@
+"""A compiled graph, and the pipeline that makes one."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from lazyad.compiler.assignments import ForeignCall, write_out
+from lazyad.compiler.buffers import ARENA, CONSTANTS, FIRST_ARGUMENT, Buffer
+from lazyad.compiler.cpu.linker import Segment, link
+from lazyad.compiler.fusion import fuse
+from lazyad.compiler.lowering import Input, PythonCall, lower
+from lazyad.compiler.memory import aligned, plan_memory
+from lazyad.compiler.placement import place
+from lazyad.compiler.tensors import Program, Tensor, unreshaped
+from lazyad.compiler.tiling import Step, tile
+from lazyad.graph.cache import evaluate
+from lazyad.graph.nodes import Node
+
+#: What `Plan.run` returns: done; a guard, an index or a factorisation failed; other arguments.
+DONE, FAILED, MISMATCH = range(3)
+
+
+def thread_count() -> int:
+    """Return how many threads a plan may use: LAZYAD_NUM_THREADS, or else one per core."""
+    setting = os.environ.get("LAZYAD_NUM_THREADS")
+    if setting is None:
+        cores = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0)
+        return len(cores)
+    if not setting.isdecimal() or int(setting) < 1:
+        raise ValueError(f"LAZYAD_NUM_THREADS must be a positive integer, not {setting!r}")
+    return int(setting)
+
+
+def is_native(array: Any) -> bool:
+    """Tell whether kernels can read this array as it lies in memory."""
+    return bool(type(array) is np.ndarray and array.flags.aligned and array.dtype.isnative) and not any(
+        stride % array.itemsize for stride in array.strides
+    )
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A long trace makes millions of objects, none of them garbage; scanning them doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Plan:
+    """Computes `outputs` from new values of `inputs`, by way of the nodes in `order`, guards included.
+
+    `run(workspace, *arguments, *results)` fills the results, which are new arrays in C order. The
+    arguments must lie in memory as `examples` do. One workspace serves one call at a time.
+    """
+
+    run: Callable[..., int]
+
+    def __init__(
+        self, inputs: Sequence[Node], examples: Sequence[Any], outputs: Sequence[Node], order: Sequence[Node]
+    ) -> None:
+        specs = [Input(k, a.shape, a.dtype, a.strides) for k, a in enumerate(examples)]
+        threads = thread_count()
+        with _no_collection(), np.errstate(all="ignore"):
+            program, results = lower(dict(zip(inputs, specs, strict=True)), outputs, order)
+            results = _with_own_buffers(program, results)
+            assignments = write_out(place(program, results))
+            for block, tensor in enumerate(results, FIRST_ARGUMENT + len(inputs)):
+                tensor.buffer.block, tensor.buffer.is_loaded = block, True
+            steps = tile(fuse(assignments), threads)
+            arena, scratch, self._constants = plan_memory(steps)
+            self._pieces = list(_split_at_python_calls(steps))
+            native = [piece for piece in self._pieces if isinstance(piece, list)]
+            self._segments = link(native, examples, self._constants, arena, scratch, threads)
+        self._pieces = [piece for piece in self._pieces if not isinstance(piece, list)]
+        self._workspace_bytes = arena + threads * scratch
+        self.results = [(node.shape, node.dtype) for node in outputs]
+        #: The workspaces that no call is using.
+        self.idle: list[Any] = []
+        self.calls_python = bool(self._pieces)
+        self.kernel_count = self._segments[0].kernel_count
+        self.run = _in_turns(self._segments, self._pieces, self._constants) if self._pieces else self._segments[0].run
+
+    def new_workspace(self) -> Any:
+        return aligned(self._workspace_bytes)
+
+    def __call__(self, *arguments: Any) -> list[Any] | None:
+        """Return the results, or None if the graph has to be run eagerly to see what is wrong."""
+        results = [np.empty(shape, dtype) for shape, dtype in self.results]
+        try:
+            workspace = self.idle.pop()
+        except IndexError:
+            workspace = self.new_workspace()
+        status = self.run(workspace, *arguments, *results)
+        self.idle.append(workspace)
+        return None if status else results
+
+
+def _with_own_buffers(program: Program, results: Sequence[Tensor]) -> list[Tensor]:
+    """Make sure that each result can be computed straight into the array that is returned."""
+    found: dict[Tensor, None] = {}
+    for tensor in map(unreshaped, results):
+        if tensor in found or tensor.op in ("input", "constant", "view", "empty"):
+            op, args = ("copy", (tensor,)) if tensor.size else ("empty", ())
+            tensor = program.new(op, args, None, tensor.shape, tensor.dtype)
+        found[tensor] = None
+    return list(found)
+
+
+def _split_at_python_calls(steps: Sequence[Step]) -> Iterator[Any]:
+    """Yield lists of native steps, the first and last perhaps empty, with a Python call between."""
+    native: list[Step] = []
+    for step in steps:
+        if isinstance(step, ForeignCall) and isinstance(step.what, PythonCall):
+            yield from (native, step)
+            native = []
+        else:
+            native.append(step)
+    yield native
+
+
+def _in_turns(segments: Sequence[Segment], calls: Sequence[ForeignCall], constants: Any) -> Callable[..., int]:
+    def run(workspace: Any, *arrays: Any) -> int:
+        def array_of(buffer: Buffer) -> Any:
+            if buffer.block in (ARENA, CONSTANTS):
+                block = workspace if buffer.block == ARENA else constants
+                return np.ndarray(buffer.shape, buffer.dtype, block, buffer.offset)
+            return arrays[buffer.block - FIRST_ARGUMENT].reshape(buffer.shape)
+
+        status = segments[0].run(workspace, *arrays)
+        for (call, operands, results), segment in zip(calls, segments[1:], strict=True):
+            if status:
+                break
+            given = map(array_of, operands)
+            values = [restore(next(given)) if is_tensor else restore() for restore, is_tensor in call.operands]
+            try:
+                with np.errstate(all="ignore"):
+                    output = evaluate(call.recipe, values)
+            except Exception:  # run eagerly, it is raised again where the user's code can catch it
+                return FAILED
+            for buffer, part in zip(results, output if type(output) is tuple else (output,), strict=True):
+                array_of(buffer)[...] = part
+            status = segment.run(workspace, *arrays)
+        return status
+
+    return run

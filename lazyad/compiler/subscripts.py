@@ -1,0 +1,139 @@
+"""NumPy's indexing as views, updates, gathers and scatters. Every computed index is checked."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazyad.compiler import affine
+from lazyad.compiler.symbols import NoLoweringError, Symbol, select
+from lazyad.compiler.tensors import INDEX, Program, Tensor
+from lazyad.graph.arrays import Shape
+from lazyad.ops.indexing import ARRAY
+
+
+class _Selection(NamedTuple):
+    shape: Shape
+    #: The regular part of the index; it is 0 on the axes that `positions` give.
+    index: affine.Index
+    axes: tuple[int, ...]
+    positions: tuple[Tensor, ...]
+
+
+def _spelled_out(index: Sequence[Any], rank: int) -> list[Any]:
+    """Give every axis an item. The ellipsis stays, since it keeps index arrays apart."""
+    items = list(index) if any(item is ... for item in index) else [*index, ...]
+    missing = rank - sum(item is not None and item is not ... for item in items)
+    after = items.index(...) + 1
+    return items[:after] + [slice(None)] * missing + items[after:]
+
+
+def _select(
+    program: Program, base: Shape, index: Sequence[Any], arrays: Sequence[Tensor], *, distinct: bool
+) -> _Selection:
+    items = _spelled_out(index, len(base))
+    block = np.broadcast_shapes(*(array.shape for array in arrays)) if arrays else ()
+    # The arrays' axes stand where the arrays do if those are adjacent, and else come first.
+    advanced = [k for k, item in enumerate(items) if item is ARRAY or type(item) is int]
+    place = advanced[0] if arrays and advanced[-1] - advanced[0] < len(advanced) else 0
+    shape: list[int] = []
+    moves: list[Any] = []
+    first = 0
+    for k, item in enumerate(items):
+        if k == place:
+            first = len(shape)
+            shape += block
+        if item is None:
+            shape.append(1)
+        elif type(item) is slice:
+            span = range(base[len(moves)])[item]
+            moves.append((len(shape), span.start, span.step))
+            shape.append(len(span))
+        elif item is not ...:
+            moves.append(item if item is ARRAY else (-1, item % base[len(moves)], 0))
+    result = tuple(shape)
+    rows = [affine.moving(m[0], result, *m[1:]) if m is not ARRAY else () for m in moves]
+    axes = [axis for axis, move in enumerate(moves) if move is ARRAY]
+    if not arrays or 0 in result:
+        return _Selection(result, tuple(rows), (), ())
+    positions = [_in_range(program, a, base[axis]) for a, axis in zip(arrays, axes, strict=True)]
+    last = first + len(block)
+    spans = [range(last - len(position.shape), last) for position in positions]
+    regular = [_as_affine(p, span, result) for p, span in zip(positions, spans, strict=True)]
+    if distinct and not (all(regular) and _all_distinct(positions, block)):
+        regular = [None] * len(regular)
+    computed = []
+    for axis, row, position, span in zip(axes, regular, positions, spans, strict=True):
+        rows[axis] = row or affine.fixed(0, len(result))
+        if row is None:
+            computed.append((axis, program.spread(position, span, result)))
+    return _Selection(result, tuple(rows), *(zip(*computed, strict=True) if computed else ((), ())))
+
+
+def _values(tensor: Tensor) -> Any:
+    return np.broadcast_to(tensor.attr, tensor.shape) if tensor.op in ("constant", "scalar") else None
+
+
+def _in_range(program: Program, position: Tensor, size: int) -> Tensor:
+    """Wrap negative positions. A bad one fails the replay, and meanwhile reads as 0."""
+    if (values := _values(position)) is not None:
+        return program.constant(values.astype(INDEX) % size)
+    if not size or position.dtype == np.uint64:
+        raise NoLoweringError
+    given = Symbol(program, program.cast(position, INDEX))
+    is_bad = (given < -size) | (given >= size)
+    program.check(is_bad.tensor)
+    return select(program, (is_bad, 0, np.where(given < 0, given + size, given)), INDEX)
+
+
+def _as_affine(position: Tensor, axes: Sequence[int], shape: Shape) -> affine.Affine | None:
+    """Recognise constant positions that advance evenly, such as a diagonal's."""
+    values = _values(position)
+    if values is None:
+        return None
+    row = [int(values.flat[0])] + [0] * len(shape)
+    for k, axis in enumerate(axes):
+        steps = np.diff(values, axis=k)
+        if steps.size:
+            row[axis + 1] = int(steps.flat[0])
+            if (steps != row[axis + 1]).any():
+                return None
+    return tuple(row)
+
+
+def _all_distinct(positions: Sequence[Tensor], block: Shape) -> bool:
+    columns = [np.broadcast_to(_values(position), block).ravel() for position in positions]
+    flat = np.ravel_multi_index(columns, [column.max() + 1 for column in columns])
+    return len(np.unique(flat)) == prod(block)
+
+
+def lower_read(program: Program, base: Tensor, index: Sequence[Any], arrays: Sequence[Tensor]) -> Tensor:
+    shape, regular, axes, positions = _select(program, base.shape, index, arrays, distinct=False)
+    if 0 in shape:
+        return program.empty(shape, base.dtype)
+    if not positions or base.op == "scalar":
+        return program.view(base, regular, shape)
+    source = base if base.op == "input" else program.dense(base)
+    return program.shared("gather", (source, *positions), (regular, axes), shape, base.dtype)
+
+
+def lower_write(
+    program: Program,
+    base: Tensor,
+    index: Sequence[Any],
+    arrays: Sequence[Tensor],
+    value: Tensor,
+    *,
+    add: bool,
+) -> Tensor:
+    shape, regular, axes, positions = _select(program, base.shape, index, arrays, distinct=True)
+    if 0 in shape:
+        return base
+    if len(value.shape) > len(shape):
+        value = program.reshape(value, value.shape[len(value.shape) - len(shape) :])
+    value = program.broadcast(value, shape)
+    if not positions:
+        return program.update(base, regular, value, add=add)
+    args = base, value, *positions
+    return program.shared("scatter", args, (regular, add, axes), base.shape, base.dtype)

@@ -1,0 +1,123 @@
+"""NumPy's elementwise syntax, with its type rules, on the compiler's tensors."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from lazyad.compiler import affine
+from lazyad.compiler.kernels import DTYPES, ELEMENTWISE
+from lazyad.compiler.tensors import BOOL, Program, Tensor
+from lazyad.graph.arrays import Shape
+from lazyad.ops.declare import UFUNCS
+
+# A chain of n multiplications loses up to n / 2 ulp.
+_LARGEST_EXPANDED_POWER = 7
+_ON_BOOLEANS = {"add": "maximum", "multiply": "minimum"}
+
+
+class NoLoweringError(Exception):
+    """This call has to run through NumPy."""
+
+
+class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
+    """A tensor that takes operators, ufuncs, np.where and integer indices."""
+
+    __slots__ = ("program", "tensor", "weak")
+
+    def __init__(self, program: Program, tensor: Tensor, *, weak: bool = False) -> None:
+        self.program, self.tensor, self.weak = program, tensor, weak
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any) -> "Symbol":  # type: ignore[override]
+        return Symbol(self.program, apply_ufunc(self.program, ufunc, inputs))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is not np.where:
+            return NotImplemented
+        typed = [x if type(x) is not Symbol else 0.0 if x.weak else x.tensor.dtype for x in args[1:]]
+        return Symbol(self.program, select(self.program, args, np.result_type(*typed)))
+
+    def entry(self, *position: int) -> "Symbol":
+        """Return `self[..., *position]`."""
+        shape = self.tensor.shape[: len(self.tensor.shape) - len(position)]
+        return Symbol(self.program, self.program.view(self.tensor, at(shape, position), shape))
+
+
+def at(batch: Shape, position: Sequence[int]) -> affine.Index:
+    """Return the index `[..., *position]`."""
+    return affine.identity(batch) + tuple(affine.fixed(k, len(batch)) for k in position)
+
+
+def tensors_of(program: Program, operands: Sequence[Any], dtypes: Sequence[Any]) -> list[Tensor]:
+    """Convert symbols and numbers to these dtypes and to one shape."""
+    shapes = {x.tensor.shape for x in operands if type(x) is Symbol}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    try:
+        return [
+            program.broadcast(program.cast(x.tensor, dtype), shape)
+            if type(x) is Symbol
+            else program.scalar(x, dtype, shape)
+            for x, dtype in zip(operands, dtypes, strict=True)
+        ]
+    except OverflowError as error:  # NumPy compares small integers with any Python int
+        raise NoLoweringError from error
+
+
+def select(program: Program, operands: Sequence[Any], dtype: Any) -> Tensor:
+    return program.map("where", dtype, *tensors_of(program, operands, (BOOL, dtype, dtype)))
+
+
+@cache
+def _loop(ufunc: Any, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the dtypes of the inputs and the output with which NumPy would run a ufunc."""
+    typed = [np.dtype(kind) if isinstance(kind, str) else kind for kind in kinds]
+    dtypes: tuple[Any, ...] = ufunc.resolve_dtypes((*typed, None))
+    if len(set(dtypes[:-1])) > 1 or any(dtype.char not in DTYPES for dtype in dtypes):
+        raise NoLoweringError
+    return dtypes
+
+
+def _kind(operand: Any) -> Any:
+    # A dtype is given by its letter, since as a cache key it would equal the weak type `float`.
+    if type(operand) is Symbol:
+        return float if operand.weak else operand.tensor.dtype.char
+    return "?" if type(operand) is bool else type(operand)
+
+
+def apply_ufunc(program: Program, ufunc: Any, operands: Sequence[Any], name: str = "") -> Tensor:
+    """Lower a ufunc, or the op `name` that has the same type rules."""
+    dtypes = _loop(ufunc, tuple(map(_kind, operands)))
+    args, dtype = tensors_of(program, operands, dtypes[:-1]), dtypes[-1]
+    name, kind = name or ufunc.__name__, dtypes[0].kind
+    if kind == "b":
+        name = _ON_BOOLEANS.get(name, name)
+    if name in ("power", "float_power"):
+        if args[1].op == "scalar" and (power := _power(Symbol(program, args[0]), args[1].attr)):
+            return power.tensor
+        name = "power"
+    if kind in ELEMENTWISE.get(name, ""):
+        return program.map(name, dtype, *args)
+    if name == "positive" or (kind != "f" and name in ("floor", "ceil", "trunc")):
+        return args[0]
+    expansion = UFUNCS[ufunc].expansion if ufunc in UFUNCS else None
+    if expansion is None or (name == "reciprocal" and kind != "f"):
+        raise NoLoweringError
+    return program.cast(expansion(*(Symbol(program, arg) for arg in args)).tensor, dtype)
+
+
+def _power(x: Symbol, exponent: Any) -> Any:
+    """Write a small whole or half power with products and a root."""
+    whole, fraction = divmod(abs(float(exponent)), 1)
+    if whole + 4 * fraction > _LARGEST_EXPANDED_POWER or fraction not in (0, 0.5):
+        return None
+    if not exponent:
+        return Symbol(x.program, x.program.scalar(1, x.tensor.dtype, x.tensor.shape))
+    if fraction and exponent != 0.5:  # NumPy takes 0.5 for sqrt, where the others differ at -0, -inf
+        x = np.where(x == -np.inf, np.inf, x + 0.0)  # type: ignore[assignment]
+    result: Any = np.sqrt(x) if fraction else None
+    for position, digit in enumerate(reversed(f"{int(whole):b}")):
+        x = x * x if position else x
+        if digit == "1":
+            result = x if result is None else result * x
+    return 1 / result if exponent < 0 else result

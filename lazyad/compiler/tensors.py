@@ -1,0 +1,295 @@
+"""The compiler's own form of a program: immutable tensors, each made once and simplified at once.
+
+An op is one of the following, or else an elementwise function of arguments of the tensor's shape.
+
+    input, constant   an array in memory        scalar, empty   one value, or none, everywhere
+    view              an affine index           reshape         merges axes, so it needs memory
+    reduce, scan      folds along axes          update          sets, or adds to, an affine region
+    gather, scatter   index by other tensors    check           fails the replay where it is true
+    library, python   call out of the plan      result          one output of such a call
+"""
+
+from collections.abc import Hashable, Sequence
+from hashlib import blake2b
+from math import frexp, isfinite, prod
+from typing import Any
+
+import numpy as np
+
+from lazyad.compiler import affine
+from lazyad.compiler.affine import Index
+from lazyad.graph.arrays import Shape
+
+BOOL = np.dtype(bool)
+INDEX = np.dtype(np.int64)
+_COMMUTATIVE = frozenset({"add", "multiply"})
+_LONGEST_SEARCH = 8
+
+
+class Tensor:
+    __slots__ = (
+        *("op", "args", "attr", "shape", "dtype", "size", "position"),
+        *("uses", "repeated", "demand", "stored", "in_place", "cost", "depth", "reads", "last_read"),
+        "buffer",
+    )
+
+    op: str
+    args: tuple["Tensor", ...]
+    attr: Any
+    shape: Shape
+    dtype: np.dtype[Any]
+    size: int
+    position: int
+    # The rest is filled in by placement.py, and `buffer` by assignments.py.
+    uses: int
+    repeated: bool
+    demand: int
+    stored: bool
+    in_place: bool
+    cost: int
+    depth: int
+    reads: frozenset["Tensor"]
+    last_read: int
+    buffer: Any
+
+    def is_filled_with(self, value: float) -> bool:
+        return self.op == "scalar" and self.attr == value
+
+
+def identity_of(fold: str, dtype: np.dtype[Any]) -> Any:
+    """Return the value that a reduction starts from."""
+    if fold in ("add", "multiply"):
+        return dtype.type(fold == "multiply")
+    if dtype.kind == "b":
+        return dtype.type(fold == "minimum")
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return dtype.type(low if fold == "maximum" else high)
+
+
+class Program:
+    """Makes tensors, in an order in which they can be computed."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        #: What must run although no output needs it.
+        self.effects: list[Tensor] = []
+        self.known: dict[Hashable, Tensor] = {}
+
+    def new(self, op: str, args: tuple[Tensor, ...], attr: Any, shape: Shape, dtype: Any) -> Tensor:
+        tensor = Tensor()
+        tensor.op, tensor.args, tensor.attr = op, args, attr
+        tensor.shape, tensor.dtype, tensor.size = shape, dtype, prod(shape)
+        tensor.position = len(self.tensors)
+        tensor.uses = tensor.demand = tensor.last_read = 0
+        tensor.repeated = tensor.stored = tensor.in_place = False
+        tensor.buffer = None
+        self.tensors.append(tensor)
+        return tensor
+
+    def shared(
+        self, op: str, args: tuple[Tensor, ...], attr: Any, shape: Shape, dtype: Any, key: Any = None
+    ) -> Tensor:
+        """Like `new`, but return the earlier tensor if it is the same."""
+        key = op, args, attr if key is None else key, shape, dtype
+        tensor = self.known.get(key)
+        if tensor is None:
+            tensor = self.known[key] = self.new(op, args, attr, shape, dtype)
+        return tensor
+
+    def empty(self, shape: Shape, dtype: Any) -> Tensor:
+        return self.shared("empty", (), None, shape, dtype)
+
+    def scalar(self, value: Any, dtype: Any, shape: Shape = ()) -> Tensor:
+        value = dtype.type(value)
+        return self.shared("scalar", (), value, shape, dtype, key=value if value else str(value))
+
+    def constant(self, array: Any) -> Tensor:
+        array = np.asarray(array)
+        if not array.size:
+            return self.empty(array.shape, array.dtype)
+        if 0 in array.strides and array.ndim:
+            core = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+            if core.size < array.size:
+                return self.broadcast(self.constant(core), array.shape)
+        array = np.asarray(array, order="C")
+        raw = array.reshape(-1).view(np.uint8).reshape(array.size, -1)
+        if array.dtype.kind != "c" and (raw[-1] == raw[0]).all() and (raw == raw[0]).all():
+            return self.scalar(array.flat[0], array.dtype, array.shape)
+        digest = blake2b(raw.data).digest()
+        return self.shared("constant", (), array, array.shape, array.dtype, key=digest)
+
+    def view(self, base: Tensor, index: Index, shape: Shape) -> Tensor:
+        if base.op == "view":
+            base, index = base.args[0], affine.compose(base.attr, index, len(shape))
+        if base.op == "empty" or 0 in shape:
+            return self.empty(shape, base.dtype)
+        if base.op == "scalar":
+            return self.scalar(base.attr, base.dtype, shape)
+        if shape == base.shape and index == affine.identity(shape):
+            return base
+        if base.op == "constant" and not any(any(row[1:]) for row in index):
+            return self.scalar(base.attr[tuple(row[0] for row in index)], base.dtype, shape)
+        if base.op == "reduce" and _is_diagonal(index):
+            return self._part_of_reduction(base, index, shape)
+        return self.shared("view", (base,), index, shape, base.dtype)
+
+    def _part_of_reduction(self, base: Tensor, index: Index, shape: Shape) -> Tensor:
+        """Reduce only what the view shows: the trace of a product needs no product."""
+        (operand,), (fold, axes) = base.args, base.attr
+        wider = shape + tuple(operand.shape[axis] for axis in axes)
+        kept = iter(row + (0,) * len(axes) for row in index)
+        rows = [
+            affine.moving(len(shape) + axes.index(axis), wider) if axis in axes else next(kept)
+            for axis in range(len(operand.shape))
+        ]
+        part = self.view(operand, tuple(rows), wider)
+        return self.reduce(fold, part, range(len(shape), len(wider)))
+
+    def spread(self, base: Tensor, axes: Sequence[int], shape: Shape) -> Tensor:
+        """View `base` as `shape`, whose `axes` are its own; it is repeated along the others."""
+        rows = [
+            affine.moving(axis, shape) if n > 1 else affine.fixed(0, len(shape))
+            for axis, n in zip(axes, base.shape, strict=True)
+        ]
+        return self.view(base, tuple(rows), shape)
+
+    def broadcast(self, base: Tensor, shape: Shape) -> Tensor:
+        if base.shape == shape:
+            return base
+        if base.op == "scalar":
+            return self.scalar(base.attr, base.dtype, shape)
+        return self.spread(base, range(len(shape) - len(base.shape), len(shape)), shape)
+
+    def transpose(self, base: Tensor, axes: Sequence[int]) -> Tensor:
+        shape = tuple(base.shape[axis] for axis in axes)
+        return self.spread(base, [list(axes).index(axis) for axis in range(len(axes))], shape)
+
+    def reshape(self, base: Tensor, shape: Shape) -> Tensor:
+        base = unreshaped(base)
+        if base.op in ("scalar", "empty") or not base.size:
+            return self.view(base, (), shape)
+        if all(len(merged) == 1 for merged, _ in affine.reshape_groups(base.shape, shape)):
+            return self.view(base, affine.reshape_index(base.shape, shape), shape)
+        return self.shared("reshape", (self.dense(base),), None, shape, base.dtype)
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        """Return a tensor that can be given a buffer of its own, in C order."""
+        if tensor.op in ("view", "reshape") or (tensor.op == "input" and not tensor.attr.is_dense):
+            return self.copy(tensor)
+        return tensor
+
+    def copy(self, tensor: Tensor, purpose: str | None = None) -> Tensor:
+        return self.shared("copy", (tensor,), purpose, tensor.shape, tensor.dtype)
+
+    def cast(self, tensor: Tensor, dtype: Any) -> Tensor:
+        if tensor.dtype == dtype:
+            return tensor
+        if tensor.op == "scalar":
+            return self.scalar(tensor.attr.astype(dtype), dtype, tensor.shape)
+        return self.map("cast", dtype, tensor)
+
+    def map(self, op: str, dtype: Any, *args: Tensor) -> Tensor:
+        """Apply an elementwise function to tensors of one shape."""
+        shape = args[0].shape
+        if 0 in shape:
+            return self.empty(shape, dtype)
+        if len(args) > 1 and (simpler := self._simplified(op, dtype, args)) is not None:
+            return simpler
+        if op == "negative" and args[0].op == "negative":
+            return args[0].args[0]
+        if shape and (still := _broadcast_axes(args)):
+            # Compute it once, and repeat the result.
+            small = tuple(1 if axis in still else n for axis, n in enumerate(shape))
+            cores = [self.view(arg, affine.identity(small), small) for arg in args]
+            return self.broadcast(self.map(op, dtype, *cores), shape)
+        if op in _COMMUTATIVE and args[0].position > args[1].position:
+            args = args[::-1]
+        return self.shared(op, args, None, shape, dtype)
+
+    def _simplified(self, op: str, dtype: Any, args: Sequence[Tensor]) -> Tensor | None:
+        """Apply the identities that hold for NaN and inf too."""
+        a, b = args[0], args[1]
+        if a.op != "scalar" and b.op != "scalar":
+            return None
+        if op == "where":
+            return args[1 if a.attr else 2] if a.op == "scalar" else None
+        if op in ("times", "over"):
+            if a.is_filled_with(0):
+                return a
+            if a.op == "scalar" or (isfinite(b.attr) and (op == "times" or b.attr)):
+                return self.map("multiply" if op == "times" else "divide", dtype, a, b)
+        elif op == "multiply" and (a.is_filled_with(1) or b.is_filled_with(1)):
+            return b if a.is_filled_with(1) else a
+        elif op == "divide" and b.op == "scalar":
+            mantissa, exponent = frexp(b.attr)
+            if abs(mantissa) == 0.5 and abs(exponent) < 100:
+                return self.map("multiply", dtype, a, self.scalar(1 / b.attr, dtype, b.shape))
+        return None
+
+    def reduce(self, fold: str, operand: Tensor, axes: Sequence[int]) -> Tensor:
+        shape = tuple(n for axis, n in enumerate(operand.shape) if axis not in axes)
+        if 0 in shape:
+            return self.empty(shape, operand.dtype)
+        if not operand.size:
+            return self.scalar(identity_of(fold, operand.dtype), operand.dtype, shape)
+        if prod(shape) == operand.size:
+            return self.reshape(operand, shape)
+        if not shape and operand.op == "reshape":
+            operand = operand.args[0]
+            axes = range(len(operand.shape))
+        if fold == "add" and operand.op == "negative":
+            return self.map("negative", operand.dtype, self.reduce(fold, operand.args[0], axes))
+        return self.shared("reduce", (operand,), (fold, tuple(sorted(axes))), shape, operand.dtype)
+
+    def update(self, base: Tensor, index: Index, value: Tensor, *, add: bool = False) -> Tensor:
+        """Overwrite, or add to, the distinct elements that `index` maps `value`'s axes to."""
+        if not value.size:
+            return base
+        if value.shape == base.shape and index == affine.identity(base.shape):
+            fresh = not add or base.is_filled_with(0)
+            return value if fresh else self.map("add", base.dtype, base, value)
+        if add and (pieces := _pieces_on_zeros(base, index, value)) is not None:
+            if sum(piece.size for _, piece in pieces) == base.size:
+                base = self.empty(base.shape, base.dtype)
+                for region, piece in pieces:
+                    base = self.update(base, region, piece)
+                return base
+        return self.shared("update", (base, value), (index, add), base.shape, base.dtype)
+
+    def check(self, failed: Tensor) -> None:
+        if failed.size and not failed.is_filled_with(0):
+            self.effects.append(self.shared("check", (failed,), None, (), BOOL))
+
+
+def unreshaped(tensor: Tensor) -> Tensor:
+    """Return the tensor that has the same elements in the same order, if this one reshapes it."""
+    while tensor.op in ("view", "reshape") and tensor.size == (base := tensor.args[0]).size:
+        if tensor.op == "view" and tensor.attr != affine.reshape_index(base.shape, tensor.shape):
+            break
+        tensor = base
+    return tensor
+
+
+def _is_diagonal(index: Index) -> bool:
+    return any(sum(map(bool, steps)) > 1 for steps in list(zip(*index, strict=True))[1:])
+
+
+def _broadcast_axes(args: Sequence[Tensor]) -> frozenset[int]:
+    """Return the axes along which no argument varies."""
+    for arg in args:
+        if arg.op != "view" and arg.op != "scalar":
+            return frozenset()
+    shape = args[0].shape
+    return affine.ignored_axes(sum((a.attr for a in args if a.op == "view"), ()), shape)
+
+
+def _pieces_on_zeros(base: Tensor, index: Index, value: Tensor) -> list[tuple[Index, Tensor]] | None:
+    """List a few additions to zeros if none overlaps another: slices' gradients often tile."""
+    pieces = [(index, value)]
+    while base.op == "update" and base.attr[1] and len(pieces) < _LONGEST_SEARCH:
+        region, piece = base.attr[0], base.args[1]
+        if not all(affine.are_disjoint(region, piece.shape, r, p.shape) for r, p in pieces):
+            return None
+        pieces.append((region, piece))
+        base = base.args[0]
+    return pieces[::-1] if base.is_filled_with(0) else None

@@ -1,0 +1,8 @@
+"""Where compiling stops being worth it."""
+
+#: Compiling takes about a kilobyte and some tens of microseconds per node.
+LARGEST_GRAPH = 1_500_000
+#: Arrays and floats in the arguments of one jitted call.
+MOST_ARGUMENTS = 10_000
+#: Plans that one jitted function keeps: in all, and for arguments of the same kind.
+MOST_VERSIONS, MOST_BRANCHES = 64, 16
