@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from lazyad.compiler import affine
 from lazyad.compiler.affine import Index
 from lazyad.compiler.buffers import CONSTANTS, FIRST_ARGUMENT, Access, Buffer
+from lazyad.compiler.complex_numbers import stored_form
 from lazyad.compiler.kernels import COSTS
 from lazyad.compiler.placement import IN_C_ORDER, SHORT
 from lazyad.compiler.tensors import Tensor
@@ -255,7 +256,7 @@ class _Writer:
     def _foreign(self, tensor: Tensor) -> list[Buffer]:
         if tensor.op == "python":
             operands = [arg.buffer for arg in tensor.args]
-            results = [Buffer(*result) for result in tensor.attr.results]
+            results = [Buffer(*stored_form(*result)) for result in tensor.attr.results]
         else:
             operands, results = [], []
             for kind, *details in (p for p in tensor.attr.parameters if isinstance(p, tuple)):

@@ -30,7 +30,7 @@ def _bits(dtype: str, value: Any) -> int:
     if dtype in _FLOAT_BITS:
         as_float, as_int = _FLOAT_BITS[dtype]
         return int(as_int.unpack(as_float.pack(value))[0])
-    return int(value) - (1 << 64 if value >= 1 << 63 else 0)
+    return (int(value) + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
 class _Describer:

@@ -1,12 +1,13 @@
 """From a graph's nodes to tensors, by each operator's family."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler import affine, linear_algebra
+from lazyad.compiler import affine, complex_numbers, linear_algebra
+from lazyad.compiler.complex_numbers import Pair, from_stored, stored_form, to_stored
 from lazyad.compiler.kernels import DTYPES
 from lazyad.compiler.subscripts import lower_read, lower_write
 from lazyad.compiler.symbols import NoLoweringError, Symbol, apply_ufunc, select, tensors_of
@@ -14,8 +15,11 @@ from lazyad.compiler.tensors import BOOL, INDEX, Program, Tensor
 from lazyad.graph.arrays import PYTHON_NUMBERS, Shape
 from lazyad.graph.cache import Recipe
 from lazyad.graph.nodes import Node
+from lazyad.graph.sweep import IDENTITY
 
 _FOLDS = {"logical_or": "maximum", "logical_and": "minimum"}
+# How many leading inputs of a linear op hold data; the rest are indices.
+_DATA_INPUTS = {"view": 1, "getitem": 1, "write": 2, "join": 1 << 30}
 _NEVER_RAISE = (np.add, np.subtract, np.multiply, np.negative, np.positive, np.absolute)
 
 
@@ -37,12 +41,20 @@ class Input(NamedTuple):
         return True
 
 
+class Operand(NamedTuple):
+    """An input of a Python call: an array of the plan, or a constant if it has no shape."""
+
+    shape: Any
+    dtype: Any
+    #: The constant, or else the type that the operator saw: ndarray, or a kind of scalar.
+    detail: Any
+
+
 class PythonCall(NamedTuple):
     """A node that runs through NumPy."""
 
     recipe: Recipe
-    #: For each input: how its array becomes what NumPy expects, and whether it is a tensor at all.
-    operands: Sequence[tuple[Callable[..., Any], int]]
+    operands: Sequence[Operand]
     results: Sequence[tuple[Shape, Any]]
 
 
@@ -54,68 +66,127 @@ def lower(
     for node in order:
         if node.inputs and node not in inputs:
             lowering.add(node)
-    program = lowering.program
-    # A call of NumPy whose result has a length of its own making is a guard too.
-    program.effects += [t for node in order if node.is_guard for t in lowering.found[node] or ()]
-    return program, [lowering.tensor(node) for node in outputs]
+    return lowering.program, [lowering.output(node) for node in outputs]
 
 
 class _Lowering:
     def __init__(self, inputs: dict[Node, Input], order: Sequence[Node]) -> None:
-        self.program = Program()
-        self.found: dict[Node, Any] = {
-            node: self.program.new("input", (), spec, spec.shape, spec.dtype)
-            for node, spec in inputs.items()
-        }
+        self.program = program = Program()
+        self.found: dict[Node, Any] = {}
+        self.given: dict[Node, Tensor] = {}
+        for node, spec in inputs.items():
+            shape, dtype = stored_form(spec.shape, spec.dtype)
+            strides = (*spec.strides, dtype.itemsize)[: len(shape)]
+            stored = program.new("input", (), Input(spec.position, shape, dtype, strides), shape, dtype)
+            self.given[node] = stored
+            self.found[node] = from_stored(program, stored, spec.dtype)
         self.overwritten = {node.inputs[0] for node in order if node.inputs and node.operator.in_place}
 
+    def constant(self, value: Any) -> Any:
+        array = np.asarray(value)
+        if array.dtype.char in "FD":
+            return Pair(self.program.constant(array.real), self.program.constant(array.imag))
+        return self.program.constant(array)
+
     def tensor(self, node: Node) -> Any:
+        """Return a node's tensor; its pair if it is complex, and a list if it has several."""
         found = self.found.get(node)
         if found is None:
-            output, constant = node.output, self.program.constant
-            found = list(map(constant, output)) if type(output) is tuple else constant(output)
+            output = node.output
+            found = list(map(self.constant, output)) if type(output) is tuple else self.constant(output)
             self.found[node] = found
         return found
 
+    def operand(self, node: Node) -> Any:
+        if type(node.output) in PYTHON_NUMBERS and not node.sources:
+            return node.output
+        found = self.tensor(node)
+        return found if type(found) is Pair else Symbol(self.program, found, weak=type(node.output) is float)
+
     def operands(self, node: Node) -> list[Any]:
-        return [
-            parent.output
-            if type(parent.output) in PYTHON_NUMBERS and not parent.sources
-            else Symbol(self.program, self.tensor(parent), weak=type(parent.output) is float)
-            for parent in node.inputs
-        ]
+        return [self.operand(parent) for parent in node.inputs]
 
     def add(self, node: Node) -> None:
-        family = node.operator.family
+        family, letters = node.operator.family, ""
+        if family not in ("pick", "identity"):
+            for part in (node, *node.inputs):
+                letters += "".join(d.char for d in part.dtype) if type(part.dtype) is list else part.dtype.char
         try:
-            if family not in ("pick", "identity"):
-                for part in (node, *node.inputs):
-                    for dtype in part.dtype if type(part.dtype) is list else (part.dtype,):
-                        if dtype.char not in DTYPES:
-                            raise NoLoweringError
-            if family in linear_algebra.LOWERINGS:
-                args = [self.tensor(parent) for parent in node.inputs]
-                found = linear_algebra.LOWERINGS[family](self.program, node, *args)
-            else:
-                found = getattr(self, f"_{family}", self._through_numpy)(node)
+            foreign = letters.strip(DTYPES) and set(letters) - set(DTYPES)
+            if foreign and not foreign <= {"F", "D"}:
+                raise NoLoweringError
+            self.found[node] = self._complex(node) if foreign else self._real(node)
         except NoLoweringError:
-            found = self._through_numpy(node)
-        self.found[node] = found
+            self.found[node] = self._through_numpy(node)
+
+    def _real(self, node: Node) -> Any:
+        family = node.operator.family
+        if family in linear_algebra.LOWERINGS:
+            return linear_algebra.LOWERINGS[family](self.program, node, *map(self.tensor, node.inputs))
+        if (lower := getattr(self, f"_{family}", None)) is None:
+            raise NoLoweringError
+        return lower(node)
+
+    def _complex(self, node: Node) -> Any:
+        program, operator = self.program, node.operator
+        if operator.family == "elementwise":
+            common = np.result_type(*(n.dtype for n in (node, *node.inputs) if n.dtype.kind in "fc" and type(n.output) not in PYTHON_NUMBERS), np.complex64)
+            return complex_numbers.elementwise(program, operator.name, self.operands(node), node.shape, node.dtype, common)
+        if operator.family in ("matmul", "convolve"):
+            lower, real = linear_algebra.LOWERINGS[operator.family], self._part(node, 0)
+            return complex_numbers.bilinear(program, partial(lower, program, real), *map(self.tensor, node.inputs))
+        is_sum = operator.family in ("reduction", "scan") and operator.ufunc is np.add
+        if node.dtype not in ("F", "D") or not (is_sum or operator.family in _DATA_INPUTS):
+            raise NoLoweringError
+        # A linear op acts on the two parts alike.
+        parts = []
+        for k in range(2):
+            twin, count = self._part(node, k), _DATA_INPUTS.get(operator.family, 1)
+            twin.inputs = (*(self._part(parent, k) for parent in node.inputs[:count]), *node.inputs[count:])
+            parts.append(self._real(twin))
+        return Pair(*parts)
+
+    def _part(self, node: Node, k: int) -> Node:
+        """Return a stand-in for the real or the imaginary part of a node."""
+        part = Node()
+        part.operator, part.params, part.shape = node.operator, node.params, node.shape
+        part.dtype = np.finfo(node.dtype).dtype if node.dtype.kind == "c" else node.dtype
+        if node in self.found or not node.inputs or not node.sources:
+            found = self.tensor(node)
+            zeros = self.program.scalar(0, part.dtype, node.shape)
+            self.found[part] = (found if type(found) is Pair else (found, zeros))[k]
+        if node in self.overwritten:
+            self.overwritten.add(part)
+        return part
 
     def _through_numpy(self, node: Node) -> Any:
         program, args, operands = self.program, [], []
         for parent in node.inputs:
             if not parent.sources:
-                operands.append((partial(_given, parent.output), 0))
+                operands.append(Operand(None, None, parent.output))
                 continue
-            tensor = self.tensor(parent)
-            args.append(tensor if tensor.op == "input" else program.dense(tensor))
-            operands.append((_RESTORERS.get(type(parent.output), _as_scalar), 1))
+            tensor = to_stored(program, self.tensor(parent))
+            args.append(tensor if tensor.op == "input" and tensor is self.given.get(parent) else program.dense(tensor))
+            operands.append(Operand(parent.shape, parent.dtype, type(parent.output)))
         several = type(node.shape) is list
         results = list(zip(node.shape, node.dtype, strict=True)) if several else [(node.shape, node.dtype)]
         call = program.new("python", tuple(args), PythonCall(Recipe.of(node), operands, results), (), BOOL)
-        found = [program.new("result", (call,), k, *result) for k, result in enumerate(results)]
-        return found if several or node.is_guard else found[0]
+        if node.is_guard:  # or a call whose result has a length of its own making
+            program.effects.append(call)
+        found = [
+            from_stored(program, program.new("result", (call,), k, *stored_form(shape, dtype)), dtype)
+            for k, (shape, dtype) in enumerate(results)
+        ]
+        return found if several else found[0]
+
+    def output(self, node: Node) -> Tensor:
+        found = self.tensor(node)
+        if node.dtype.char not in DTYPES + "FD":  # no kernel could copy it
+            copy = Node()
+            copy.operator, copy.params, copy.inputs = IDENTITY, {}, (node,)
+            copy.shape, copy.dtype = node.shape, node.dtype
+            found = self._through_numpy(copy)
+        return to_stored(self.program, found)
 
     def _identity(self, node: Node) -> Any:
         return self.tensor(node.inputs[0])
@@ -217,14 +288,3 @@ class _Lowering:
         steps = program.spread(program.constant(np.arange(shape[axis], dtype=INDEX)), [axis], shape)
         candidates = (x == best_everywhere) | (x != x), Symbol(program, steps), shape[axis]
         return program.cast(program.reduce("minimum", select(program, candidates, INDEX), [axis]), node.dtype)
-
-
-def _given(value: Any) -> Any:
-    return value
-
-
-def _as_scalar(array: Any) -> Any:
-    return array[()]
-
-
-_RESTORERS: dict[type, Callable[[Any], Any]] = {np.ndarray: _given, type(None): _given, float: float}

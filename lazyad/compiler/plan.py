@@ -17,6 +17,7 @@ from lazyad.compiler.memory import aligned, plan_memory
 from lazyad.compiler.placement import place
 from lazyad.compiler.tensors import Program, Tensor, unreshaped
 from lazyad.compiler.tiling import Step, tile
+from lazyad.graph.arrays import Shape
 from lazyad.graph.cache import evaluate
 from lazyad.graph.nodes import Node
 
@@ -127,27 +128,35 @@ def _split_at_python_calls(steps: Sequence[Step]) -> Iterator[Any]:
 
 
 def _in_turns(segments: Sequence[Segment], calls: Sequence[ForeignCall], constants: Any) -> Callable[..., int]:
+    """Return a function that runs native segments and Python calls in turn."""
+
     def run(workspace: Any, *arrays: Any) -> int:
-        def array_of(buffer: Buffer) -> Any:
-            if buffer.block in (ARENA, CONSTANTS):
-                block = workspace if buffer.block == ARENA else constants
-                return np.ndarray(buffer.shape, buffer.dtype, block, buffer.offset)
-            return arrays[buffer.block - FIRST_ARGUMENT].reshape(buffer.shape)
+        def array_of(buffer: Buffer, shape: Shape, dtype: Any) -> Any:
+            if buffer.block >= FIRST_ARGUMENT:
+                given = arrays[buffer.block - FIRST_ARGUMENT]
+                if buffer.block - FIRST_ARGUMENT < segments[0].arguments and given.dtype == dtype:
+                    return given
+                return given.reshape(-1).view(dtype).reshape(shape)
+            return np.ndarray(shape, dtype, workspace if buffer.block == ARENA else constants, buffer.offset)
 
         status = segments[0].run(workspace, *arrays)
-        for (call, operands, results), segment in zip(calls, segments[1:], strict=True):
-            if status:
-                break
-            given = map(array_of, operands)
-            values = [restore(next(given)) if is_tensor else restore() for restore, is_tensor in call.operands]
-            try:
-                with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
+            for (call, operands, results), segment in zip(calls, segments[1:], strict=True):
+                if status:
+                    break
+                buffers, values = iter(operands), []
+                for shape, dtype, detail in call.operands:
+                    value = detail if shape is None else array_of(next(buffers), shape, dtype)
+                    is_scalar = shape == () and detail not in (np.ndarray, type(None))
+                    values.append(detail(value[()]) if is_scalar else value)
+                try:
                     output = evaluate(call.recipe, values)
-            except Exception:  # run eagerly, it is raised again where the user's code can catch it
-                return FAILED
-            for buffer, part in zip(results, output if type(output) is tuple else (output,), strict=True):
-                array_of(buffer)[...] = part
-            status = segment.run(workspace, *arrays)
+                except Exception:  # run eagerly, it is raised again where the user can catch it
+                    return FAILED
+                parts = output if type(output) is tuple else (output,)
+                for buffer, form, part in zip(results, call.results, parts, strict=True):
+                    array_of(buffer, *form)[...] = part
+                status = segment.run(workspace, *arrays)
         return status
 
     return run

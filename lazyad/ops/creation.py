@@ -9,6 +9,7 @@ from lazyad.graph.handles import ArrayNode, PythonFloat, wrap
 from lazyad.graph.nodes import leaf
 from lazyad.ops.aliasing import layout_of
 from lazyad.ops.declare import arr, implements, sample
+from lazyad.ops.selection import as_operand
 
 
 def zeros_beside(shape: Shape, dtype: Any) -> Any:
@@ -40,14 +41,15 @@ def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None)
 
 @implements(
     np.linspace,
-    arrays=2,
+    arrays=0,
     samples=[sample(arr(), arr(), 5), sample(arr(3), 1.0, 4, False, True, axis=-1)],
 )
 def linspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, *, axis: int = 0
 ) -> Any:
+    start, stop = as_operand(start), as_operand(stop)
     intervals = num - 1 if endpoint else num
-    step = (stop - start) / max(intervals, 1)
+    step = np.subtract(stop, start) / max(intervals, 1)
     counts = np.arange(num, dtype=step.dtype).reshape((num,) + (1,) * step.ndim)
     points = counts * step + start
     if endpoint and num > 1:

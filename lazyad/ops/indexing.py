@@ -90,7 +90,7 @@ class _Carried(Scattered):
 
 def _part_of(g: Any, value: Any, arrays: Sequence[Any], index: Index) -> Any:
     part = call(GETITEM, g, *arrays, index=index)
-    if type(part) is ndarray and not arrays:
+    if type(part) is ndarray and not any(array.ndim for array in arrays):
         part = part.copy()  # the rest of `g` is about to be changed in place
     spare_axes = len(getattr(value, "shape", ())) - part.ndim
     return part.reshape((1,) * spare_axes + part.shape) if spare_axes > 0 else part

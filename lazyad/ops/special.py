@@ -5,8 +5,9 @@ from math import pi, sqrt
 import numpy as np
 from scipy import special
 
+from lazyad.graph.record import call
 from lazyad.ops.chain import over, times
-from lazyad.ops.declare import elementwise
+from lazyad.ops.declare import broadcasting, elementwise
 
 elementwise(
     special.expit,
@@ -26,3 +27,10 @@ elementwise(special.erfc, "real", lambda g, y, x: times(g, -2 / sqrt(pi) * np.ex
 elementwise(special.ndtr, "real", lambda g, y, x: times(g, np.exp(-0.5 * x * x) / sqrt(2 * pi)))
 elementwise(special.gamma, "positive", lambda g, y, x: times(g, y * special.digamma(x)))
 elementwise(special.gammaln, "positive", lambda g, y, x: times(g, special.digamma(x)))
+POLYGAMMA = broadcasting(
+    special.polygamma,
+    None,
+    lambda g, y, n, x: times(g, call(POLYGAMMA, n + 1, x)),
+    forward=lambda n, x: special.polygamma(n, x)[()],
+)
+elementwise(special.digamma, "positive", lambda g, y, x: times(g, call(POLYGAMMA, 1, x)))

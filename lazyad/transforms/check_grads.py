@@ -79,7 +79,7 @@ def _differences(
 ) -> list[tuple[float, float]]:
     """Estimate a slope with several step sizes, each with the rounding error that it allows."""
     x, estimates = point[position], []
-    size = np.max(np.abs(x), initial=0.0) or 1.0
+    size = np.max(np.abs(x), initial=0.0, where=np.isfinite(x)) or 1.0
     for step in size * np.array([1e-3, 1e-5, 1e-7]):
         a, b, c, d = (
             plain(evaluate(*point[:position], x + k * step * direction, *point[position + 1 :])[0])

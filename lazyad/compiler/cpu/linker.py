@@ -30,6 +30,8 @@ class Segment(NamedTuple):
 
     run: Callable[..., int]
     kernel_count: int
+    #: How many of the arrays that it takes are arguments; the rest are results.
+    arguments: int
 
 
 class _Compiled:
@@ -168,5 +170,5 @@ def link(
         releases = sum(map(_cycles, steps)) >= _WORTH_RELEASING
         header = [words.ctypes.data + 8 * start, constants.ctypes.data, arena, releases, 0 if found else len(examples), id(np.ndarray)]
         run = runtime().builtin(header + ([] if found else specs), (words, constants, table.compiled))
-        found.append(Segment(run, len(set(table.addresses))))
+        found.append(Segment(run, len(set(table.addresses)), len(examples)))
     return found

@@ -1,0 +1,144 @@
+"""Complex tensors as pairs of real ones, so that kernels know only real numbers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazyad.compiler.symbols import NoLoweringError, Symbol, at, tensors_of
+from lazyad.compiler.tensors import Program, Tensor
+from lazyad.graph.arrays import Shape
+
+
+class Pair(NamedTuple):
+    real: Tensor
+    imag: Tensor
+
+
+def stored_form(shape: Shape, dtype: Any) -> tuple[Shape, Any]:
+    """Return how kernels see an array in memory: a complex number is a last axis of two."""
+    return ((*shape, 2), np.finfo(dtype).dtype) if dtype.char in "FD" else (shape, dtype)
+
+
+def from_stored(program: Program, tensor: Tensor, dtype: Any) -> Tensor | Pair:
+    if dtype.char not in "FD":
+        return tensor
+    return Pair(*(Symbol(program, tensor).entry(k).tensor for k in range(2)))
+
+
+def to_stored(program: Program, value: Tensor | Pair) -> Tensor:
+    if not isinstance(value, Pair):
+        return value
+    shape, source = value.real.shape, value.real.args[0] if value.real.op == "view" else None
+    if source is not None and source.shape == (*shape, 2) and from_stored(program, source, np.dtype("D")) == value:
+        return source
+    joined = program.empty((*shape, 2), value.real.dtype)
+    for k, part in enumerate(value):
+        joined = program.update(joined, at(shape, [k]), part)
+    return joined
+
+
+class _Number(NamedTuple):
+    """Its parts are symbols. None stands for the imaginary part of a real operand."""
+
+    re: Any
+    im: Any
+
+
+def _sum(a: Any, b: Any) -> Any:
+    return a if b is None else b if a is None else a + b
+
+
+def _negated(a: Any) -> Any:
+    return None if a is None else -a
+
+
+def _product(a: _Number, b: _Number, times: Callable[[Any, Any], Any] = np.multiply) -> _Number:
+    def term(x: Any, y: Any) -> Any:
+        return None if x is None or y is None else times(x, y)
+
+    return _Number(_sum(term(a.re, b.re), _negated(term(a.im, b.im))), _sum(term(a.re, b.im), term(a.im, b.re)))
+
+
+def _quotient(a: _Number, b: _Number) -> _Number:
+    if b.im is None:
+        return _Number(a.re / b.re, a.im / b.re)
+    # Scaling first keeps the squares from overflowing. 0 and inf have their plain directions.
+    size = np.maximum(abs(b.re), abs(b.im))
+    re, im = (np.where(abs(x) == size, np.copysign(1, x), x / size) for x in b)
+    im = np.where(size == 0, 0, im)
+    turned, scale = _product(a, _Number(re, -im)), (re * re + im * im) * size
+    return _Number(turned.re / scale, turned.im / scale)
+
+
+def _exp(z: _Number) -> _Number:
+    size = np.exp(z.re)
+    return _Number(size * np.cos(z.im), np.where(z.im == 0, z.im, size * np.sin(z.im)))
+
+
+def _is_zero(z: _Number) -> Any:
+    return z.re == 0 if z.im is None else (z.re == 0) & (z.im == 0)
+
+
+def _unless(is_zero: Any, z: _Number) -> _Number:
+    return _Number(np.where(is_zero, 0, z.re), np.where(is_zero, 0, z.im))
+
+
+def _equal(a: _Number, b: _Number) -> Any:
+    return (a.re == b.re) & ((0 if a.im is None else a.im) == (0 if b.im is None else b.im))
+
+
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "positive": lambda z: z,
+    "copy": lambda z: z,
+    "astype": lambda z: z,
+    "real": lambda z: z.re,
+    "imag": lambda z: z.im,
+    "negative": lambda z: _Number(-z.re, -z.im),
+    "conjugate": lambda z: _Number(z.re, -z.im),
+    "add": lambda a, b: _Number(a.re + b.re, _sum(a.im, b.im)),
+    "subtract": lambda a, b: _Number(a.re - b.re, _sum(a.im, _negated(b.im))),
+    "multiply": _product,
+    "square": lambda z: _product(z, z),
+    "divide": _quotient,
+    "times": lambda g, d: _unless(_is_zero(g), _product(g, d)),
+    "over": lambda g, d: _unless(_is_zero(g), _quotient(g, d)),
+    "absolute": lambda z: np.hypot(*z),
+    "sign": lambda z: _unless(_is_zero(z), _quotient(z, _Number(np.hypot(*z), None))),
+    "exp": _exp,
+    "equal": _equal,
+    "not_equal": lambda a, b: ~_equal(a, b),
+}
+
+
+def elementwise(program: Program, name: str, operands: Sequence[Any], shape: Shape, dtype: Any, common: Any) -> Tensor | Pair:
+    """Lower a function of pairs, symbols and numbers, computed in the complex dtype `common`."""
+    real = np.finfo(common).dtype
+
+    def part(x: Any) -> Symbol:
+        x = Symbol(program, x) if isinstance(x, Tensor) else x
+        return Symbol(program, tensors_of(program, [x], [real])[0] if type(x) is Symbol else program.scalar(x, real))
+
+    def number(x: Any) -> _Number:
+        return _Number(part(x.real), part(x.imag)) if type(x) in (Pair, complex) else _Number(part(x), None)
+
+    if name == "power" and type(operands[1]) in (int, float) and operands[1] == 2:
+        name, operands = "square", operands[:1]
+    if name == "where" and type(operands[0]) is Symbol:
+        a, b = number(operands[1]), number(operands[2])
+        result = _Number(*(np.where(operands[0], *(part(0) if x is None else x for x in xs)) for xs in zip(a, b)))
+    elif name in _FORMULAS and not (name == "astype" and dtype.kind == "b"):
+        result = _FORMULAS[name](*map(number, operands))
+    else:
+        raise NoLoweringError
+    parts = result if isinstance(result, _Number) else (result,)
+    target = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+    found = [program.broadcast(program.cast((part(0) if x is None else x).tensor, target), shape) for x in parts]
+    return Pair(*found) if dtype.kind == "c" else found[0]
+
+
+def bilinear(program: Program, product: Callable[[Tensor, Tensor], Tensor], a: Any, b: Any) -> Pair:
+    """Extend a real product of two tensors to pairs."""
+    numbers = [_Number(*x) if isinstance(x, Pair) else _Number(x, None) for x in (a, b)]
+    result = _product(*numbers, times=lambda x, y: Symbol(program, product(x, y)))  # type: ignore[arg-type, misc]
+    return Pair(result.re.tensor, result.im.tensor)

@@ -1,0 +1,48 @@
+"""Oracles that the tests share. They use plain NumPy only."""
+
+import numpy as np
+
+import lazyad as la
+
+
+def numerical_gradient(f, x, step=1e-6):
+    """Central differences in every element; for complex input, in PyTorch's convention."""
+    x = np.array(x)
+    result = np.zeros_like(x)
+    for index in np.ndindex(x.shape):
+        for unit in (1, 1j) if x.dtype.kind == "c" else (1,):
+            up, down = x.copy(), x.copy()
+            up[index] += step * unit
+            down[index] -= step * unit
+            result[index] += unit * (f(up) - f(down)) / (2 * step)
+    return result
+
+
+def mix(y):
+    """A scalar that weighs each element differently, so that a misplaced one shows."""
+    y = np.ravel(y)
+    return np.sum(np.sin(y) * np.arange(1.0, y.size + 1))
+
+
+def assert_differentiates(f, *points, rtol=1e-6):
+    """Check value and gradient against NumPy, eager and compiled, replaying at each point."""
+    eager = la.value_and_grad(f)
+    compiled = la.jit(eager)
+    for point in (*points, *points):
+        x = np.array(point, float)
+        expected = numerical_gradient(lambda v: f(v.copy()), x)
+        for step in eager, compiled:
+            value, grad = step(x)
+            np.testing.assert_array_equal(x, point)
+            np.testing.assert_allclose(value, f(x.copy()), rtol=1e-11, atol=1e-13)
+            scale = np.abs(expected).max(initial=1)
+            np.testing.assert_allclose(grad, expected, rtol=rtol, atol=1e-7 * scale)
+
+
+def versions(jitted):
+    return [version for found in jitted._lazyad_jit.versions.values() for version in found]
+
+
+def is_native(jitted):
+    """Tell whether a function has been compiled, with nothing left to run through NumPy."""
+    return bool(versions(jitted)) and not any(v.plan.calls_python for v in versions(jitted))

@@ -1,0 +1,135 @@
+"""The tests in which every declared op is enrolled, through the samples of its declaration."""
+
+import zlib
+
+import numpy as np
+import pytest
+
+import lazyad as la
+import lazyad.ops.special
+from lazyad.ops.declare import INTERCEPTS, SAMPLES, UFUNCS, Draw
+from lazyad.transforms.trees import flatten
+
+RANGES = {"positive": (0.3, 2.5), "above_one": (1.2, 3), "unit": (-0.8, 0.8), "probability": (0.1, 0.9)}
+CASES = [
+    pytest.param(function, sample, id=f"{function.__name__}-{k}")
+    for function, samples in SAMPLES.items()
+    for k, sample in enumerate(samples)
+]
+every_sample = pytest.mark.parametrize(("function", "sample"), CASES)
+
+
+def draw(spec, rng, single):
+    size = int(np.prod(spec.shape))
+    spread = ((rng.permutation(size) + rng.uniform(0.2, 0.8, size)) / size).reshape(spec.shape)
+    if spec.domain == "index":
+        return (4 * spread).astype(int)
+    x = 3.6 * (spread - 0.5) + np.copysign(0.2, spread - 0.5)
+    if spec.domain in RANGES:
+        x = np.interp(spread, (0, 1), RANGES[spec.domain])
+    elif spec.domain == "complex":
+        return np.array(x + 1j * rng.normal(size=spec.shape), np.complex64 if single else complex)
+    elif spec.domain == "gaps":
+        x.flat[::5] = np.nan
+    elif spec.domain in ("invertible", "definite"):
+        u, s, vh = np.linalg.svd(x)
+        x = (u * (1 + s / 4 + np.arange(s.shape[-1])[::-1] / 2)[..., None, :]) @ (
+            vh if spec.domain == "invertible" else u.mT
+        )
+    return np.array(x, np.float32 if single else float)
+
+
+def prepare(function, sample, seed=0, single=False):
+    """Return the sample's call as a function from its drawn arrays to a list, and those arrays."""
+    rng = np.random.default_rng([zlib.crc32(function.__name__.encode()), seed])
+    arrays = []
+
+    def fill(data, take):
+        if isinstance(data, Draw):
+            return take(data)
+        if isinstance(data, dict):
+            return {key: fill(item, take) for key, item in data.items()}
+        return type(data)(fill(x, take) for x in data) if type(data) in (list, tuple) else data
+
+    fill(tuple(sample), lambda spec: arrays.append(draw(spec, rng, single)))
+
+    def call(*given):
+        rest = iter(given)
+        args, kwargs = fill(tuple(sample), lambda _: np.copy(next(rest)))
+        result = function(*args, **kwargs)
+        return flatten(args[0] if result is None else result)[0]
+
+    return call, arrays
+
+
+def assert_same(found, expected, rtol):
+    assert len(found) == len(expected)
+    for a, b in zip(found, expected):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        np.testing.assert_allclose(a, b, rtol=rtol, atol=rtol)
+
+
+def as_variables(arrays):
+    return [la.Variable(a, requires_grad=a.dtype.kind in "fc") for a in arrays]
+
+
+def with_fixed_integers(call, arrays):
+    """Return the call as a function of its inexact arrays, and those."""
+    varied = [k for k, a in enumerate(arrays) if a.dtype.kind in "fc"]
+
+    def function(*given):
+        chosen = dict(zip(varied, given))
+        return call(*(chosen.get(k, a) for k, a in enumerate(arrays)))
+
+    return function, [arrays[k] for k in varied]
+
+
+def test_every_op_that_computes_has_samples():
+    without = {f.__name__ for f in {*INTERCEPTS, *UFUNCS} if not SAMPLES[f]}
+    questions = {"shape", "ndim", "size", "result_type", "can_cast", "common_type", "empty_like"}
+    assert {name for name in without - questions if not name.endswith(("obj", "_from"))} == set()
+
+
+@every_sample
+@pytest.mark.parametrize("single", [False, True], ids=["double", "single"])
+def test_value_is_numpys(function, sample, single):
+    call, arrays = prepare(function, sample, single=single)
+    found = [la.value(y) for y in call(*as_variables(arrays))]
+    assert_same(found, call(*arrays), 2e-5 if single else 1e-12)
+
+
+@every_sample
+def test_recording_lazily_gives_the_shape_and_then_the_value(function, sample):
+    call, arrays = prepare(function, sample)
+    with la.lazy():
+        nodes = call(*as_variables(arrays))
+    expected = call(*arrays)
+    assert [(np.shape(y), np.result_type(y)) for y in nodes] == [
+        (np.shape(y), np.result_type(y)) for y in expected
+    ]
+    assert_same([la.forward(y) for y in nodes], expected, 1e-12)
+
+
+@every_sample
+def test_gradient_matches_finite_differences(function, sample):
+    call, arrays = with_fixed_integers(*prepare(function, sample))
+    la.check_grads(lambda *xs: [y * y for y in call(*xs)], arrays, order=2)
+
+
+@every_sample
+@pytest.mark.parametrize("single", [False, True], ids=["double", "single"])
+def test_compiled_is_eager(function, sample, single):
+    call, arrays = prepare(function, sample, single=single)
+    varied = tuple(k for k, a in enumerate(arrays) if a.dtype.kind in "fc")
+
+    def loss(*given):
+        outputs = call(*given)
+        weights = [np.cos(np.arange(np.size(y))).reshape(np.shape(y)) for y in outputs]
+        return sum(np.sum(np.real(y * w)) for y, w in zip(outputs, weights)), outputs
+
+    eager = la.value_and_grad(loss, varied, has_aux=True)
+    compiled = la.jit(eager)
+    for seed in 0, 1:
+        arrays = prepare(function, sample, seed, single)[1]
+        assert_same(flatten(compiled(*arrays))[0], flatten(eager(*arrays))[0], 1e-4 if single else 1e-11)
