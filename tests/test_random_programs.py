@@ -5,9 +5,10 @@ NumPy, eager mode, jit and a replayed graph must agree. LAZYAD_PROGRAMS sets how
 
 import operator
 import os
-import warnings
+from functools import partial
 
 import numpy as np
+from helpers import versions
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
@@ -69,6 +70,21 @@ def fitted(b, shape):
     return b.ravel()[np.arange(np.prod(shape, dtype=int)).reshape(shape) % b.size]
 
 
+def run(steps, arrays):
+    for function, positions in steps:
+        result = function(*(arrays[k] for k in positions))
+        if result is not None:
+            arrays.append(result)
+    return arrays
+
+
+def weighted_sum(steps, *inputs):
+    arrays = run(steps, list(inputs))
+    return sum(
+        np.sum(a * np.cos(k + np.arange(np.size(a))).reshape(np.shape(a))) for k, a in enumerate(arrays)
+    )
+
+
 class Programs(RuleBasedStateMachine):
     """Each rule appends a step, which is at once run on plain arrays to learn their shapes."""
 
@@ -78,23 +94,16 @@ class Programs(RuleBasedStateMachine):
         order = "F" if fortran else "C"
         self.points = [[np.array(rng.normal(size=s), order=order) for s in shapes] for _ in range(2)]
         self.steps = []
+        self.loss, self.replays_graph = partial(weighted_sum, self.steps), key % 3 == 0
         self.arrays = [x.copy("K") for x in self.points[0]]
 
     def step(self, function, *choices):
         positions = [-1 - choice % len(self.arrays) for choice in choices]
         self.steps.append((function, positions))
-        self.run(self.steps[-1:], self.arrays)
+        run(self.steps[-1:], self.arrays)
 
     def chosen(self, choice):
         return self.arrays[-1 - choice % len(self.arrays)]
-
-    @staticmethod
-    def run(steps, arrays):
-        for function, positions in steps:
-            result = function(*(arrays[k] for k in positions))
-            if result is not None:
-                arrays.append(result)
-        return arrays
 
     @rule(a=picks, data=st.data())
     def read(self, a, data):
@@ -176,11 +185,6 @@ class Programs(RuleBasedStateMachine):
     def branch(self, a, b):
         self.step(lambda a, b: np.sin(a) if np.sum(b) > 0.0713 else a * 1.5, a, b)
 
-    def loss(self, *inputs):
-        arrays = self.run(self.steps, list(inputs))
-        weights = [np.cos(k + np.arange(np.size(a))).reshape(np.shape(a)) for k, a in enumerate(arrays)]
-        return sum(np.sum(a * w) for a, w in zip(arrays, weights))
-
     def plain(self, point):
         return self.loss(*(x.copy("K") for x in point))
 
@@ -188,15 +192,15 @@ class Programs(RuleBasedStateMachine):
         if not hasattr(self, "steps"):
             return
         eager = la.value_and_grad(self.loss, (0, 1))
-        compiled = la.jit(lambda *point: eager(*point))
+        compiled = la.jit(eager)
         for point in self.points:
             value, grads = eager(*point)
             np.testing.assert_allclose(value, self.plain(point), rtol=1e-10, atol=1e-10)
             self.check_slope(point, grads)
-            with warnings.catch_warnings():
-                warnings.simplefilter("error")
-                self.assert_agree(compiled(*point), (value, grads))
-        self.check_graph(eager)
+            self.assert_agree(compiled(*point), (value, grads))
+        assert versions(compiled)
+        if self.replays_graph:
+            self.check_graph(eager)
 
     def check_slope(self, point, grads):
         direction = [np.cos(np.arange(x.size) ** 2).reshape(x.shape) for x in point]

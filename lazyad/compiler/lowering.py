@@ -212,6 +212,8 @@ class _Lowering:
             return tensors_of(program, operands, [node.dtype])[0]
         if operator.ufunc is not None:
             return apply_ufunc(program, operator.ufunc, operands, function.__name__)
+        if not isinstance(function, np.ufunc):
+            raise NoLoweringError
         return apply_ufunc(program, function, operands)
 
     def _python(self, node: Node) -> Tensor:

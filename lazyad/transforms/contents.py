@@ -28,7 +28,7 @@ def unchanged_test(thing: Any) -> Callable[[Any], bool] | None:
     if is_table(thing):
         table = thing.copy(deep=True)
         return lambda now: type(now) is type(table) and bool(table.equals(now))
-    if isinstance(thing, np.ma.MaskedArray):
+    if isinstance(thing, ndarray) and hasattr(thing, "mask"):
         data, mask = np.array(thing.data), np.array(thing.mask)
         return lambda now: same_bits(now.data, data) and same_bits(now.mask, mask)
     if not isinstance(thing, ndarray | bytearray | memoryview | standard_array.array):

@@ -1,10 +1,17 @@
 """Writing small Python functions at run time, for checks that run on every jitted call."""
 
 from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 #: What a generated replay returns for a call that it does not fit.
 MISS = object()
+
+
+@lru_cache(maxsize=16)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<lazyad>", "exec")
 
 
 class FunctionSource:
@@ -22,6 +29,6 @@ class FunctionSource:
 
     def build(self, parameters: str) -> Callable[..., Any]:
         body = "".join(f"    {line}\n" for line in self.lines)
-        exec(compile(f"def function({parameters}):\n{body}", "<lazyad>", "exec"), self.values)
+        exec(_compiled(f"def function({parameters}):\n{body}"), self.values)
         function: Callable[..., Any] = self.values.pop("function")  # else it would hold itself
         return function

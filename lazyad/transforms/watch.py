@@ -179,11 +179,10 @@ class Watch:
         for attribute in "__defaults__", "__kwdefaults__":
             if (defaults := getattr(function, attribute)) is not None:
                 self._binding(f"the defaults of {function.__name__}", f"{{0}}.{attribute}", (function,), defaults, 0)
-        for instruction in _instructions(code):
-            name = instruction.argval
-            if instruction.opname == "IMPORT_NAME":
+        for opname, name in _names_in(code):
+            if opname == "IMPORT_NAME":
                 self._pending += [(sys.modules.get(part), name, 0) for part in (name, name.split(".")[0])]
-            elif instruction.opname in _GLOBAL_OPS:
+            elif opname in _GLOBAL_OPS:
                 is_builtin = name not in function.__globals__ and name in function.__builtins__  # type: ignore[attr-defined]
                 if name in _REFLECTION:
                     self._names.add(name)
@@ -192,7 +191,7 @@ class Watch:
                 if not is_builtin and (id(function.__globals__), name) not in self._globals:
                     self._globals.add((id(function.__globals__), name))
                     self._entry(name, function.__globals__, name)
-            elif instruction.opcode in dis.hasname:
+            else:
                 self._names.add(name)
 
     def _container(self, thing: Any, label: str, depth: int) -> None:
@@ -250,11 +249,12 @@ def _gained_none(attributes: dict[str, Any], before: set[str], names: set[str]) 
     return names.isdisjoint(attributes.keys() - before)
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[tuple[str, str], ...]:
+    """List each name that the code or its inner functions use, with the instruction that does."""
+    found = [(i.opname, i.argval) for i in dis.get_instructions(code) if i.opcode in dis.hasname]
+    inner = [pair for c in code.co_consts if isinstance(c, CodeType) for pair in _names_in(c)]
+    return tuple(dict.fromkeys(found + inner))
 
 
 def _innermost(function: Callable[..., Any]) -> Any:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 
 from lazyad.compiler.cpu.ir import TYPES, Function, Value, bits_of, is_float, literal
-from lazyad.compiler.cpu.maths import transcendental
-from lazyad.compiler.kernels import TRANSCENDENTAL
 
 _PLAIN = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "fmod": "rem"}
 _BITWISE = {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
@@ -95,8 +93,6 @@ def elementwise(f: Function, op: str, dtype: str, args: Sequence[Value]) -> Valu
         return f.binary("xor", a, -1)
     if op in _INTRINSICS:
         return f.intrinsic(op, *args)
-    if op in TRANSCENDENTAL:
-        return transcendental(f, op, args)
     if op in ("remainder", "floor_divide"):
         return _division(f, op, dtype, a, b)
     is_negative = _compare(f, "less", dtype, a, 0)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 _lock = threading.Lock()
+#: Without this attribute LLVM splits 512-bit vectors on processors that it thinks prefer 256.
+WIDE_VECTORS = '"min-legal-vector-width"="512"'
 
 
 class Host(NamedTuple):

@@ -4,6 +4,7 @@ The common ones are written inline, so a scalar and a vector give the same bits.
 glibc's vector library where there is one, and else the C library, lane by lane.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache
@@ -13,11 +14,12 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-from lazyad.compiler.cpu.ir import Function, Value, literal, type_of
-from lazyad.compiler.cpu.machine import host, library_function
+from lazyad.compiler.cpu.ir import Function, Value, literal, suffix, type_of
+from lazyad.compiler.cpu.machine import WIDE_VECTORS, Code, host, library_function
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
+_lock = threading.RLock()
 _VECTOR_ABI = {64: "e", 32: "d"}
 
 
@@ -178,7 +180,7 @@ class _Inline:
         self.f.set(result, self.where("oeq", x, 0, x, y) if name == "sin" else y)
         is_large = self.op("fcmp ogt", self.f.intrinsic("fabs", x), self.format.largest_angle)
         with self.f.rarely(self.f.any(is_large)):
-            self.f.set(result, self.f.select(is_large, _from_library(self.f, name, [x], exactly=True), y))
+            self.f.set(result, self.f.select(is_large, _call_shared(self.f, _lane_by_lane, name, [x]), y))
         return self.f.get(result)
 
     def sin(self, x: Value) -> Value:
@@ -191,28 +193,53 @@ class _Inline:
 _INLINE = frozenset({"exp", "log", "log1p", "tanh", "sin", "cos"})
 
 
-def _from_library(function: Function, name: str, args: Sequence[Value], *, exactly: bool = False) -> Value:
+def _c_name(name: str, element: str) -> str:
+    return name.replace("arc", "a").replace("power", "pow") + ("f" if element == "float" else "")
+
+
+def _lane_by_lane(function: Function, name: str, args: Sequence[Value]) -> Value:
     element, lanes = args[0].element, args[0].lanes
-    name = name.replace("arc", "a").replace("power", "pow") + ("f" if element == "float" else "")
-    if not lanes:
-        return function.pure(function.call(name, element, *args) + " nobuiltin", element)
+    calls = [function.call(_c_name(name, element), element, *(function.lane(arg, k) for arg in args)) for k in range(lanes or 1)]
+    results = [function.pure(f"{call} nobuiltin", element) for call in calls]
+    return function.gathered(results, lanes) if lanes else results[0]
+
+
+def _written_out(function: Function, name: str, args: Sequence[Value]) -> Value:
+    result: Value = getattr(_Inline(function, args[0].element), name)(*args)
+    return result
+
+
+Writer = Callable[[Function, str, Sequence[Value]], Value]
+
+
+@cache
+def _shared(writer: Writer, name: str, element: str, lanes: int, arity: int) -> tuple[str, Code]:
+    """Compile a function once per process, for the kernels that call it."""
+    symbol, function = f"lazyad{writer.__name__}.{name}.{suffix(element, lanes)}", Function(set())
+    args = [Value(f"%x{k}", element, lanes) for k in range(arity)]
+    function.lines.append(f"ret {writer(function, name, args)}")
+    text = function.text(f"{args[0].type} @{symbol}({', '.join(map(str, args))}) {WIDE_VECTORS}")
+    code = Code("\n".join([*function.declarations, text]))
+    llvm.add_symbol(symbol, code.address(symbol))
+    return symbol, code
+
+
+def _call_shared(function: Function, writer: Writer, name: str, args: Sequence[Value]) -> Value:
+    _, element, lanes = args[0]
+    with _lock:
+        symbol, _ = _shared(writer, name, element, lanes, len(args))
+    return function.pure(function.call(symbol, args[0].type, *args), element, lanes)
+
+
+def transcendental(function: Function, name: str, args: Sequence[Value], *, is_hot: bool) -> Value:
+    """Apply a function. Inline code is quicker to run in a loop, and a call quicker to compile."""
+    args = function.alike(*args)
+    _, element, lanes = args[0]
+    if name in _INLINE and host().has_fma:
+        return _written_out(function, name, args) if is_hot else _call_shared(function, _written_out, name, args)
     native = host().vector_bytes // _FORMATS[element].dtype().itemsize
-    symbol = f"_ZGV{_VECTOR_ABI.get(host().vector_bytes)}N{native}{'v' * len(args)}_{name}"
-    if not exactly and lanes == native and (address := library_function("libmvec.so.1", symbol)):
+    symbol = f"_ZGV{_VECTOR_ABI.get(host().vector_bytes)}N{native}{'v' * len(args)}_{_c_name(name, element)}"
+    if lanes == native and (address := library_function("libmvec.so.1", symbol)):
         llvm.add_symbol(symbol, address)
         return function.pure(function.call(symbol, type_of(element, lanes), *args), element, lanes)
-    slots = [function.variable(element, lanes) for _ in args]
-    for slot, arg in zip(slots, args, strict=True):
-        function.set(slot, arg)
-    with function.loop(literal(0, "i64"), literal(lanes, "i64"), 1) as lane:
-        cells = [function.offset(Value(slot.name, "ptr"), element, lane)._replace(element=element) for slot in slots]
-        code = function.call(name, element, *map(function.get, cells))
-        function.set(cells[0], function.effect(code + " nobuiltin", element))
-    return function.get(slots[0])
-
-
-def transcendental(function: Function, name: str, args: Sequence[Value]) -> Value:
-    if name in _INLINE and host().has_fma:
-        result: Value = getattr(_Inline(function, args[0].element), name)(*args)
-        return result
-    return _from_library(function, name, function.alike(*args))
+    return _call_shared(function, _lane_by_lane, name, args)

@@ -16,6 +16,8 @@ import numpy as np
 from lazyad.compiler.cpu import vectors
 from lazyad.compiler.cpu.arithmetic import cast, elementwise
 from lazyad.compiler.cpu.ir import TYPES, Function, Value, bits_of, is_float, literal, vector
+from lazyad.compiler.cpu.machine import WIDE_VECTORS
+from lazyad.compiler.cpu.maths import transcendental
 from lazyad.compiler.cpu.schedule import MEMORY_OPS, kept_loops, loops_of, schedule
 from lazyad.compiler.cpu.vectors import SCALAR, WIDEST_GROUP, Lanes
 from lazyad.compiler.kernels import TRANSCENDENTAL, Instruction, Kernel
@@ -24,6 +26,7 @@ from lazyad.compiler.tensors import identity_of
 BLOCK_BITS = 20
 # A float32 sum with more terms per lane than this runs in double, to match NumPy's pairwise sums.
 _LONGEST_SINGLE_SUM = 128
+_WORTH_INLINING = 48
 _ZERO = literal(0, "i64")
 
 
@@ -50,7 +53,7 @@ def pointer_at(f: Function, position: int) -> Value:
 
 def print_kernel(kernel: Kernel, name: str, declarations: set[str]) -> str:
     printer = _Printer(kernel, Function(declarations))
-    return printer.f.text(f'i32 @{name}(ptr noalias %blocks, ptr noalias %words) "min-legal-vector-width"="512"')
+    return printer.f.text(f'i32 @{name}(ptr noalias %blocks, ptr noalias %words) {WIDE_VECTORS}')
 
 
 class _Printer:
@@ -174,11 +177,15 @@ class _Printer:
             value = f.binary("icmp ult", position, operands[1])
         elif op == "cast":
             value = cast(f, operands[0], self.code[args[0]].dtype, dtype)
-        else:
-            if op in TRANSCENDENTAL and self.vector in self.varies[k] and not self._lanes(point).is_full:
+        elif op in TRANSCENDENTAL:
+            lanes = self._lanes(point) if self.vector in self.varies[k] else SCALAR
+            if not lanes.is_full:
                 # Whatever is in the unused lanes could send the whole vector down a slow path.
-                mask = self._lanes(point).as_mask(f)
-                operands = [f.select(mask, x, literal(1, x.element)) for x in operands]
+                operands = [f.select(lanes.as_mask(f), x, literal(1, x.element)) for x in operands]
+            is_hot = prod(self.kernel.extents[loop] for loop in self.varies[k]) >= _WORTH_INLINING
+            is_main = lanes.is_full or self.kernel.extents[self.vector] < 2 * self.width
+            value = transcendental(f, op, operands, is_hot=is_hot and is_main)
+        else:
             value = elementwise(f, op, self.code[args[-1]].dtype, operands)
         self.values[self._key(k, point)] = value
         return None

@@ -196,10 +196,13 @@ declare ptr @PyThread_allocate_lock()
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
 declare i64 @PyThread_start_new_thread(ptr, ptr)
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 
 define void @forget_workers() {{
-  store %pool zeroinitializer, ptr @pool
+  %end = getelementptr %pool, ptr null, i64 1
+  %size = ptrtoint ptr %end to i64
+  call void @llvm.memset.p0.i64(ptr @pool, i8 0, i64 %size, i1 false)
   ret void
 }}
 
