@@ -47,24 +47,21 @@ class _Compiled:
         from lazyad.compiler.plan import Plan
 
         order, scope = refresh_all(root), Scope(sealed=True)
-        self.changing = list(moving)
+        seeds: list[Node] = []
         grads: dict[Node, Any] = {}
         if kind != _VALUE:
-            seed: Any = np.ones(root.shape, root.dtype)
-            if kind == _SEEDED:
-                self.changing.append(leaf(seed, Source(may_share=True)))
-                seed = wrap(self.changing[-1])
+            seeds.append(leaf(np.ones(root.shape, root.dtype), Source(may_share=True)))
             with modes(scope=scope, lazy=False, allowed=0):
-                found = _gradients(root, order, seed, on_nodes=True)
+                found = _gradients(root, order, wrap(seeds[0]), on_nodes=True)
                 grads = {variable: node_of(grad) for variable, grad in found.items()}
         outputs = [root, *grads.values()]
         everything = ancestors([*outputs, *scope.guards])
-        varying, settled = _split(everything, self.changing, outputs)
+        varying, settled = _split(everything, [*moving, *seeds], outputs)
         self.variables = list(grads)
         self.settled_values = [node.output for node in settled]
-        inputs = [*self.changing, *settled]
+        inputs = [*moving, *(seeds if kind == _SEEDED else ()), *settled]
         examples = [asarray(node.output) for node in inputs]
-        self.settled_arrays = examples[len(self.changing) :]
+        self.settled_arrays = examples[len(inputs) - len(settled) :]
         self.plan = Plan(inputs, examples, outputs, [node for node in everything if node in varying])
         self.run = Run(inputs)
         for node in order:

@@ -3,7 +3,7 @@
 An expression is a tuple `(op, dtype letter, *arguments)`, with these special forms:
 
     ("constant", dtype, value)
-    ("inside", "?", affine, size)
+    ("inside", "?", affine, size, whether it holds in the middle of the loops)
     ("load", dtype, access, mask or None, ((axis, position), ...))
 """
 
@@ -96,7 +96,7 @@ def _inside(index: Index, shape: Shape, extents: Shape) -> Expression:
         if high < 0 or low >= size:
             return _FALSE
         if low < 0 or high >= size:
-            tests.append(("inside", "?", row, size))
+            tests.append(("inside", "?", row, size, 0 <= (low + high) // 2 < size))
     return reduce(lambda a, b: ("bitwise_and", "?", a, b), tests) if tests else _TRUE  # type: ignore[arg-type, return-value]
 
 
@@ -190,6 +190,10 @@ class _Body:
         return Assignment(self.extents, statements, self.reads, self.ops, solitary and bool(self.extents))
 
 
+def _ending_in(innermost: int, shape: Shape) -> tuple[int, ...]:
+    return (*(axis for axis in range(len(shape)) if axis != innermost), innermost)
+
+
 def _layout(shape: Shape, reads: Sequence[tuple[Access, bool]], index: Index) -> tuple[int, ...] | None:
     """Order a new buffer's axes: a long one innermost, or else as the operands have them."""
     axes = [axis for axis, n in enumerate(shape) if n > 1]
@@ -197,7 +201,7 @@ def _layout(shape: Shape, reads: Sequence[tuple[Access, bool]], index: Index) ->
         return None
     longest = max(reversed(axes), key=shape.__getitem__)
     if shape[axes[-1]] <= SHORT < shape[longest] or (shape[axes[-1]] < 32 and shape[longest] >= 8 * shape[axes[-1]]):
-        return (*(axis for axis in range(len(shape)) if axis != longest), longest)
+        return _ending_in(longest, shape)
     for access, _ in reads:
         rows = [access.index[axis][1:] for axis in access.buffer.axes_outermost_first()]
         if all(index[axis][1:] in rows and any(index[axis][1:]) for axis in axes):
@@ -213,8 +217,8 @@ class _Writer:
     def stored(self, source: Tensor, *, fresh: bool, in_c_order: bool = False) -> Buffer:
         """Compute a tensor into a new buffer; `fresh` if that is to be the tensor's own."""
         if source.op == "empty":
-            index = _points(source.shape)[1][0] if source.size else ()
-            return Buffer(source.shape, source.dtype, _layout(source.shape, (), index) if source.size and not in_c_order else None)
+            order = _layout(source.shape, (), ()) if source.attr is None else _ending_in(source.attr, source.shape)
+            return Buffer(source.shape, source.dtype, None if in_c_order else order)
         extents, indices = _points(source.shape)
         body = _Body(extents)
         values = [(body.compute if fresh else body.element)(source, index) for index in indices]

@@ -1,6 +1,7 @@
 """Complex tensors as pairs of real ones, so that kernels know only real numbers."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,14 +33,12 @@ def to_stored(program: Program, value: Tensor | Pair) -> Tensor:
     shape, source = value.real.shape, value.real.args[0] if value.real.op == "view" else None
     if source is not None and source.shape == (*shape, 2) and from_stored(program, source, np.dtype("D")) == value:
         return source
-    joined = program.empty((*shape, 2), value.real.dtype)
-    for k, part in enumerate(value):
-        joined = program.update(joined, at(shape, [k]), part)
-    return joined
+    pieces = [(at(shape, [k]), part) for k, part in enumerate(value)]
+    return program.assembled(pieces, (*shape, 2), value.real.dtype)
 
 
-class _Number(NamedTuple):
-    """Its parts are symbols. None stands for the imaginary part of a real operand."""
+class Number(NamedTuple):
+    """Its parts are symbols. None stands for a part that is known to be zero."""
 
     re: Any
     im: Any
@@ -53,38 +52,42 @@ def _negated(a: Any) -> Any:
     return None if a is None else -a
 
 
-def _product(a: _Number, b: _Number, times: Callable[[Any, Any], Any] = np.multiply) -> _Number:
+def product(a: Number, b: Number, times: Callable[[Any, Any], Any] = np.multiply) -> Number:
     def term(x: Any, y: Any) -> Any:
         return None if x is None or y is None else times(x, y)
 
-    return _Number(_sum(term(a.re, b.re), _negated(term(a.im, b.im))), _sum(term(a.re, b.im), term(a.im, b.re)))
+    return Number(_sum(term(a.re, b.re), _negated(term(a.im, b.im))), _sum(term(a.re, b.im), term(a.im, b.re)))
 
 
-def _quotient(a: _Number, b: _Number) -> _Number:
+def total(terms: Sequence[Number]) -> Number:
+    return Number(*(reduce(_sum, parts) for parts in zip(*terms, strict=True)))
+
+
+def _quotient(a: Number, b: Number) -> Number:
     if b.im is None:
-        return _Number(a.re / b.re, a.im / b.re)
+        return Number(a.re / b.re, a.im / b.re)
     # Scaling first keeps the squares from overflowing. 0 and inf have their plain directions.
     size = np.maximum(abs(b.re), abs(b.im))
     re, im = (np.where(abs(x) == size, np.copysign(1, x), x / size) for x in b)
     im = np.where(size == 0, 0, im)
-    turned, scale = _product(a, _Number(re, -im)), (re * re + im * im) * size
-    return _Number(turned.re / scale, turned.im / scale)
+    turned, scale = product(a, Number(re, -im)), (re * re + im * im) * size
+    return Number(turned.re / scale, turned.im / scale)
 
 
-def _exp(z: _Number) -> _Number:
+def _exp(z: Number) -> Number:
     size = np.exp(z.re)
-    return _Number(size * np.cos(z.im), np.where(z.im == 0, z.im, size * np.sin(z.im)))
+    return Number(size * np.cos(z.im), np.where(z.im == 0, z.im, size * np.sin(z.im)))
 
 
-def _is_zero(z: _Number) -> Any:
+def _is_zero(z: Number) -> Any:
     return z.re == 0 if z.im is None else (z.re == 0) & (z.im == 0)
 
 
-def _unless(is_zero: Any, z: _Number) -> _Number:
-    return _Number(np.where(is_zero, 0, z.re), np.where(is_zero, 0, z.im))
+def _unless(is_zero: Any, z: Number) -> Number:
+    return Number(np.where(is_zero, 0, z.re), np.where(is_zero, 0, z.im))
 
 
-def _equal(a: _Number, b: _Number) -> Any:
+def _equal(a: Number, b: Number) -> Any:
     return (a.re == b.re) & ((0 if a.im is None else a.im) == (0 if b.im is None else b.im))
 
 
@@ -94,17 +97,17 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "astype": lambda z: z,
     "real": lambda z: z.re,
     "imag": lambda z: z.im,
-    "negative": lambda z: _Number(-z.re, -z.im),
-    "conjugate": lambda z: _Number(z.re, -z.im),
-    "add": lambda a, b: _Number(a.re + b.re, _sum(a.im, b.im)),
-    "subtract": lambda a, b: _Number(a.re - b.re, _sum(a.im, _negated(b.im))),
-    "multiply": _product,
-    "square": lambda z: _product(z, z),
+    "negative": lambda z: Number(-z.re, -z.im),
+    "conjugate": lambda z: Number(z.re, -z.im),
+    "add": lambda a, b: Number(a.re + b.re, _sum(a.im, b.im)),
+    "subtract": lambda a, b: Number(a.re - b.re, _sum(a.im, _negated(b.im))),
+    "multiply": product,
+    "square": lambda z: product(z, z),
     "divide": _quotient,
-    "times": lambda g, d: _unless(_is_zero(g), _product(g, d)),
+    "times": lambda g, d: _unless(_is_zero(g), product(g, d)),
     "over": lambda g, d: _unless(_is_zero(g), _quotient(g, d)),
     "absolute": lambda z: np.hypot(*z),
-    "sign": lambda z: _unless(_is_zero(z), _quotient(z, _Number(np.hypot(*z), None))),
+    "sign": lambda z: _unless(_is_zero(z), _quotient(z, Number(np.hypot(*z), None))),
     "exp": _exp,
     "equal": _equal,
     "not_equal": lambda a, b: ~_equal(a, b),
@@ -119,26 +122,26 @@ def elementwise(program: Program, name: str, operands: Sequence[Any], shape: Sha
         x = Symbol(program, x) if isinstance(x, Tensor) else x
         return Symbol(program, tensors_of(program, [x], [real])[0] if type(x) is Symbol else program.scalar(x, real))
 
-    def number(x: Any) -> _Number:
-        return _Number(part(x.real), part(x.imag)) if type(x) in (Pair, complex) else _Number(part(x), None)
+    def number(x: Any) -> Number:
+        return Number(part(x.real), part(x.imag)) if type(x) in (Pair, complex) else Number(part(x), None)
 
     if name == "power" and type(operands[1]) in (int, float) and operands[1] == 2:
         name, operands = "square", operands[:1]
     if name == "where" and type(operands[0]) is Symbol:
         a, b = number(operands[1]), number(operands[2])
-        result = _Number(*(np.where(operands[0], *(part(0) if x is None else x for x in xs)) for xs in zip(a, b)))
+        result = Number(*(np.where(operands[0], *(part(0) if x is None else x for x in xs)) for xs in zip(a, b)))
     elif name in _FORMULAS and not (name == "astype" and dtype.kind == "b"):
         result = _FORMULAS[name](*map(number, operands))
     else:
         raise NoLoweringError
-    parts = result if isinstance(result, _Number) else (result,)
+    parts = result if isinstance(result, Number) else (result,)
     target = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
     found = [program.broadcast(program.cast((part(0) if x is None else x).tensor, target), shape) for x in parts]
     return Pair(*found) if dtype.kind == "c" else found[0]
 
 
-def bilinear(program: Program, product: Callable[[Tensor, Tensor], Tensor], a: Any, b: Any) -> Pair:
+def bilinear(program: Program, real_product: Callable[..., Tensor], a: Any, b: Any) -> Pair:
     """Extend a real product of two tensors to pairs."""
-    numbers = [_Number(*x) if isinstance(x, Pair) else _Number(x, None) for x in (a, b)]
-    result = _product(*numbers, times=lambda x, y: Symbol(program, product(x, y)))  # type: ignore[arg-type, misc]
+    numbers = [Number(*x) if isinstance(x, Pair) else Number(x, None) for x in (a, b)]
+    result = product(*numbers, times=lambda x, y: Symbol(program, real_product(x, y)))  # type: ignore[arg-type, misc]
     return Pair(result.re.tensor, result.im.tensor)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lazyad.compiler.assignments import Expression, Statement
 from lazyad.compiler.buffers import SCRATCH, Access, Buffer
 from lazyad.compiler.fusion import Nest
-from lazyad.compiler.kernels import Instruction, Kernel, Place
+from lazyad.compiler.kernels import Instruction, Kernel, Place, Test
 from lazyad.compiler.placement import SHORT
 from lazyad.compiler.tiling import Group
 
@@ -77,9 +77,9 @@ class _Describer:
             return self.constant(dtype, _bits(dtype, operands[0]))
         detail = None
         if op == "inside":
-            row, size = operands
-            detail = row[1:]
-            args: tuple[int, ...] = self.constant("i", row[0], detail), self.constant("i", size)
+            row, size, usually = operands
+            detail = Test(row[1:], usually)
+            args: tuple[int, ...] = self.constant("i", row[0], row[1:]), self.constant("i", size)
         else:
             args = tuple([self.value(operand) for operand in operands])
         if op == "accumulate":

@@ -14,6 +14,7 @@ from lazyad.graph.arrays import Shape
 _LONGEST_LOOP_BODY = 1200
 _LONGEST_SCALAR_BODY = 400
 _MOST_ACCESSES = 96
+_BYTES_PER_CYCLE = 32
 _CONTEXT = 4
 
 
@@ -89,7 +90,9 @@ class Nest:
         dtype = self.assignments[0].statements[0].value[1]
         is_product = self.assignments[0].solitary and self.assignments[0].statements[0].op == "reduce"
         per_vector = 0.5 if is_product else sum(assignment.cost for assignment in self.assignments) / 2
-        return prod(self.extents) * per_vector / (16 if dtype == "f" else 8)
+        reads, writes = {a.buffer for a in self.loads}, [s.target.buffer for s in self.stores if s.target]
+        traffic = sum(min(prod(b.shape), prod(self.extents)) * b.dtype.itemsize for b in (*reads, *set(writes)))
+        return max(prod(self.extents) * per_vector / (16 if dtype == "f" else 8), traffic / _BYTES_PER_CYCLE)
 
 
 def _accesses(assignment: Assignment) -> Iterator[tuple[Access, Statement | None]]:

@@ -44,7 +44,7 @@ class Instruction(NamedTuple):
 
     op        args                  detail
     constant                        its position among the call's constants
-    inside    offset, size          a step per loop: tests 0 <= offset + steps . point < size
+    inside    offset, size          a Test: whether 0 <= offset + steps . point < size
     load      mask?, *positions     a Place; a masked-out element reads as 0
     store     value, *positions     a Place; with `fold`, it is folded into what is there
     reduce    value                 a Place; folds over the loops that do not move it
@@ -67,6 +67,12 @@ class Place(NamedTuple):
     position_strides: tuple[int, ...]
     fold: str | None = None
     along: int | None = None
+
+
+class Test(NamedTuple):
+    steps: tuple[int, ...]
+    #: Its result at most points, which a backend may give a path of its own.
+    usually: bool
 
 
 class Kernel(NamedTuple):

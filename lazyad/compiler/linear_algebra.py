@@ -137,12 +137,12 @@ def _entries(program: Program, matrices: Tensor) -> Rows:
 
 
 def _assembled(program: Program, rows: Rows, shape: Shape) -> Tensor:
-    result = program.empty(shape, rows[0][0].tensor.dtype)
-    for i, row in enumerate(rows):
-        for j, entry in enumerate(row):
-            value = program.broadcast(entry.tensor, shape[:-2])
-            result = program.update(result, at(shape[:-2], (i, j)), value)
-    return result
+    pieces = [
+        (at(shape[:-2], (i, j)), program.broadcast(entry.tensor, shape[:-2]))
+        for i, row in enumerate(rows)
+        for j, entry in enumerate(row)
+    ]
+    return program.assembled(pieces, shape, rows[0][0].tensor.dtype)
 
 
 def _eliminated(rows: Rows) -> tuple[Rows, list[Any]]:

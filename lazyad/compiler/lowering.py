@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler import affine, complex_numbers, linear_algebra
+from lazyad.compiler import affine, complex_numbers, fourier, linear_algebra
 from lazyad.compiler.complex_numbers import Pair, from_stored, stored_form, to_stored
 from lazyad.compiler.kernels import DTYPES
 from lazyad.compiler.subscripts import lower_read, lower_write
@@ -132,6 +132,8 @@ class _Lowering:
         if operator.family == "elementwise":
             common = np.result_type(*(n.dtype for n in (node, *node.inputs) if n.dtype.kind in "fc" and type(n.output) not in PYTHON_NUMBERS), np.complex64)
             return complex_numbers.elementwise(program, operator.name, self.operands(node), node.shape, node.dtype, common)
+        if operator.family == "fourier":
+            return fourier.lower(program, node, self.tensor(node.inputs[0]))
         if operator.family in ("matmul", "convolve"):
             lower, real = linear_algebra.LOWERINGS[operator.family], self._part(node, 0)
             return complex_numbers.bilinear(program, partial(lower, program, real), *map(self.tensor, node.inputs))
@@ -253,7 +255,7 @@ class _Lowering:
 
     def _join(self, node: Node) -> Tensor:
         program, axis, start = self.program, node.params["axis"], 0
-        joined = program.empty(node.shape, node.dtype)
+        pieces = []
         for parent in node.inputs:
             part = program.cast(self.tensor(parent), node.dtype)
             rows = list(affine.identity(part.shape))
@@ -263,8 +265,8 @@ class _Lowering:
             else:
                 rows[axis] = affine.moving(axis, part.shape, start)
                 start += part.shape[axis]
-            joined = program.update(joined, tuple(rows), part)
-        return joined
+            pieces.append((tuple(rows), part))
+        return program.assembled(pieces, node.shape, node.dtype)
 
     def _folded(self, node: Node) -> tuple[str, Tensor]:
         name = node.operator.ufunc.__name__

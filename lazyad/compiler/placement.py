@@ -19,6 +19,8 @@ _NOTHING: frozenset[Tensor] = frozenset()
 # Below this size a stored value stays in the cache, and is cheaper to load than to recompute.
 _RECOMPUTE_BYTES = 1 << 15
 _RECOMPUTE_COST = 8
+_FAR = 16
+_MOST_READS = 5
 _DEEPEST = 24
 _COSTLIEST = 400
 _MOST_PIECES = 5
@@ -47,13 +49,18 @@ def _count_uses(tensors: Sequence[Tensor]) -> list[Tensor]:
         op, args = tensor.op, tensor.args
         if op == "view":
             args[0].uses += tensor.uses
+            args[0].last_use = max(args[0].last_use, tensor.last_use)
             args[0].repeated |= tensor.repeated or _repeats(tensor)
             continue
         for arg in args if len(args) < 2 else set(args):
             arg.uses += 1
+            arg.last_use = arg.last_use or tensor.position
         if op in ("reshape", "python"):
             for arg in args:
                 arg.demand = IN_C_ORDER
+        elif op == "scan" and tensor.size >= _RECOMPUTE_BYTES:  # a scan may run one lane at a time
+            source = args[0].args[0] if args[0].op == "view" else args[0]
+            source.repeated = True
         elif op == "gather":
             args[0].demand = args[0].demand or IN_MEMORY
         elif op == "library":
@@ -115,10 +122,13 @@ def _has_to_be_kept(tensor: Tensor, cost: int, depth: int, reads: frozenset[Tens
         return True
     if tensor.demand or tensor.repeated or depth > _DEEPEST or cost > _COSTLIEST:
         return True
-    if tensor.uses == 1:
-        return False
     size = tensor.size * tensor.dtype.itemsize
-    if size < _RECOMPUTE_BYTES or cost > _RECOMPUTE_COST:
+    if tensor.uses == 1:
+        # Put off for long, as in a sum over a loop's steps, it would keep all that it reads alive.
+        is_near = tensor.last_use - tensor.position < _FAR and len(reads) <= _MOST_READS
+        if size < _RECOMPUTE_BYTES or is_near:
+            return False
+    elif size < _RECOMPUTE_BYTES or cost > _RECOMPUTE_COST:
         return True
     return 2 * sum(read.size * read.dtype.itemsize for read in reads) > 3 * size
 

@@ -23,12 +23,13 @@ from lazyad.graph.arrays import Shape
 BOOL = np.dtype(bool)
 INDEX = np.dtype(np.int64)
 _COMMUTATIVE = frozenset({"add", "multiply"})
+_FOLDED = _COMMUTATIVE | {"subtract", "divide", "negative"}
 _LONGEST_SEARCH = 8
 
 
 class Tensor:
     __slots__ = (
-        *("op", "args", "attr", "shape", "dtype", "size", "position"),
+        *("op", "args", "attr", "shape", "dtype", "size", "position", "last_use"),
         *("uses", "repeated", "demand", "stored", "in_place", "cost", "depth", "reads", "last_read"),
         "buffer",
     )
@@ -42,6 +43,7 @@ class Tensor:
     position: int
     # The rest is filled in by placement.py, and `buffer` by assignments.py.
     uses: int
+    last_use: int
     repeated: bool
     demand: int
     stored: bool
@@ -80,7 +82,7 @@ class Program:
         tensor.op, tensor.args, tensor.attr = op, args, attr
         tensor.shape, tensor.dtype, tensor.size = shape, dtype, prod(shape)
         tensor.position = len(self.tensors)
-        tensor.uses = tensor.demand = tensor.last_read = 0
+        tensor.uses = tensor.last_use = tensor.demand = tensor.last_read = 0
         tensor.repeated = tensor.stored = tensor.in_place = False
         tensor.buffer = None
         self.tensors.append(tensor)
@@ -96,8 +98,8 @@ class Program:
             tensor = self.known[key] = self.new(op, args, attr, shape, dtype)
         return tensor
 
-    def empty(self, shape: Shape, dtype: Any) -> Tensor:
-        return self.shared("empty", (), None, shape, dtype)
+    def empty(self, shape: Shape, dtype: Any, innermost: int | None = None) -> Tensor:
+        return self.shared("empty", (), innermost, shape, dtype)
 
     def scalar(self, value: Any, dtype: Any, shape: Shape = ()) -> Tensor:
         value = dtype.type(value)
@@ -195,6 +197,8 @@ class Program:
             return self.empty(shape, dtype)
         if len(args) > 1 and (simpler := self._simplified(op, dtype, args)) is not None:
             return simpler
+        if args[0].op == args[-1].op == "scalar" and op in _FOLDED:
+            return self.scalar(getattr(np, op)(*(arg.attr for arg in args)), dtype, shape)
         if op == "negative" and args[0].op == "negative":
             return args[0].args[0]
         if shape and (still := _broadcast_axes(args)):
@@ -202,6 +206,8 @@ class Program:
             small = tuple(1 if axis in still else n for axis, n in enumerate(shape))
             cores = [self.view(arg, affine.identity(small), small) for arg in args]
             return self.broadcast(self.map(op, dtype, *cores), shape)
+        if op in ("add", "subtract") and args[1].op == "negative":
+            return self.map("subtract" if op == "add" else "add", dtype, args[0], args[1].args[0])
         if op in _COMMUTATIVE and args[0].position > args[1].position:
             args = args[::-1]
         return self.shared(op, args, None, shape, dtype)
@@ -248,13 +254,17 @@ class Program:
         if value.shape == base.shape and index == affine.identity(base.shape):
             fresh = not add or base.is_filled_with(0)
             return value if fresh else self.map("add", base.dtype, base, value)
-        if add and (pieces := _pieces_on_zeros(base, index, value)) is not None:
-            if sum(piece.size for _, piece in pieces) == base.size:
-                base = self.empty(base.shape, base.dtype)
-                for region, piece in pieces:
-                    base = self.update(base, region, piece)
-                return base
+        pieces = _pieces_on_zeros(base, index, value) if add else None
+        if pieces and sum(piece.size for _, piece in pieces) == base.size:
+            return self.assembled(pieces, base.shape, base.dtype)
         return self.shared("update", (base, value), (index, add), base.shape, base.dtype)
+
+    def assembled(self, pieces: Sequence[tuple[Index, Tensor]], shape: Shape, dtype: Any) -> Tensor:
+        """Make a tensor of pieces that tile it. The largest goes first, for thin ones to join."""
+        result = self.empty(shape, dtype)
+        for index, piece in sorted(pieces, key=lambda pair: -pair[1].size):
+            result = self.update(result, index, piece)
+        return result
 
     def check(self, failed: Tensor) -> None:
         if failed.size and not failed.is_filled_with(0):

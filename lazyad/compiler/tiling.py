@@ -21,6 +21,7 @@ _TILE_BYTES = 384 << 10
 _MOST_TILES = 256
 _LARGEST_PARTIAL = 4096
 _SHORTEST_RUN = 64  # elements, where a tile cuts the contiguous axis
+_GRAIN = 16
 _PATIENCE = 12
 _PARTIAL = "partial"
 
@@ -137,7 +138,10 @@ class _Candidate:
         )
 
     def tile_size(self, threads: int) -> int:
-        grain = _SHORTEST_RUN if self.cuts_rows() else 1
+        grain = _GRAIN if self.cuts_rows() else 1
+        # Rows need some length, and a product reads all of one operand again for every tile.
+        rereads = any(n.assignments[0].solitary and any(_slab(a, loop) is None for a in n.loads) for n, loop in self.members)
+        least = _SHORTEST_RUN if self.cuts_rows() else 24 if rereads else 1
         sizes = {
             buffer: prod(buffer.shape) * buffer.dtype.itemsize
             for buffer, found in self.slabs.items()
@@ -146,7 +150,8 @@ class _Candidate:
         at_once = max(sum(sizes.get(b, 0) for b in set.union(*buffers_of(n))) for n, _ in self.members)
         reused = min(sum(sizes.values()), 2 * at_once) if len(self.members) > 1 else at_once // 4
         count = threads * ceil(min(max(reused / _TILE_BYTES, 1), _MOST_TILES) / threads)
-        size = max(ceil(self.extent / count / grain) * grain, min(16, ceil(self.extent / threads)))
+        count = max(min(count, self.extent // least // threads * threads), threads)
+        size = ceil(self.extent / count / grain) * grain
         # Equal tiles need no loop of open extent.
         even = [n for n in range(size, size * 3 // 4, -1) if self.extent % n == 0 and n % min(grain, 8) == 0]
         return next((n for n in even if self.extent // n % threads == 0 or count > 16), size)

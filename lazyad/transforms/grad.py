@@ -107,6 +107,8 @@ def _differentiate(
         # The gradient takes part in the outer levels only.
         state.allowed = before[1] & ~level.bit
         seed = root.dtype.type(1)
+        # As a plain constant it would be folded, and a sparse gradient into a dense array.
+        seed = wrap(leaf(seed, level)) if on_nodes else seed
         found = sweep({root: seed}, level.bit, on_nodes=on_nodes, stop_at=inputs)
         grads = [_gradient(found.get(node), node) for node in inputs]
     finally:

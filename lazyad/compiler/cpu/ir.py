@@ -110,6 +110,13 @@ class Function:
         code = f"shufflevector {value}, {second or value.type + ' poison'}, {vector(picks, 'i32')}"
         return self.pure(code, value.element, len(picks))
 
+    def joined(self, parts: Sequence[Value]) -> Value:
+        """Put vectors end to end, padded to a power of two of them."""
+        while len(parts) > 1:
+            pairs = zip(parts[::2], [*parts[1::2], parts[-1]])
+            parts = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
+        return parts[0]
+
     def lane(self, value: Value, position: int) -> Value:
         return self.pure(f"extractelement {value}, i32 {position}", value.element) if value.lanes else value
 
@@ -126,7 +133,7 @@ class Function:
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         condition, a, b = self.alike(condition, a, b)
-        return self.pure(f"select {condition}, {a}, {b}", a.element, a.lanes)
+        return self.pure(f"select {condition}, {a}, {b}, !unpredictable !{{}}", a.element, a.lanes)
 
     def convert(self, op: str, value: Value, element: str) -> Value:
         return self.pure(f"{op} {value} to {type_of(element, value.lanes)}", element, value.lanes)
@@ -165,6 +172,16 @@ class Function:
         with self._branch(condition, done, ', !prof !{!"branch_weights", i32 1, i32 2000}'):
             yield
         self.lines += [f"br label %{done}", f"{done}:"]
+
+    def either(self, condition: Value) -> Iterator[bool]:
+        """Yield True inside the branch that is taken if the condition holds, then False."""
+        otherwise, done, outside = self.fresh(), self.fresh(), dict(self.known)
+        with self._branch(condition, otherwise):
+            yield True
+        self.lines += [f"br label %{done}", f"{otherwise}:"]
+        yield False
+        self.lines += [f"br label %{done}", f"{done}:"]
+        self.known = outside
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int) -> Iterator[Value]:

@@ -190,7 +190,7 @@ class _Inline:
         return self._wave(x, "cos")
 
 
-_INLINE = frozenset({"exp", "log", "log1p", "tanh", "sin", "cos"})
+INLINE = frozenset({"exp", "log", "log1p", "tanh", "sin", "cos"})
 
 
 def _c_name(name: str, element: str) -> str:
@@ -225,21 +225,26 @@ def _shared(writer: Writer, name: str, element: str, lanes: int, arity: int) -> 
 
 
 def _call_shared(function: Function, writer: Writer, name: str, args: Sequence[Value]) -> Value:
+    """Call a function on a scalar, or on each register's worth of a vector."""
     _, element, lanes = args[0]
-    with _lock:
-        symbol, _ = _shared(writer, name, element, lanes, len(args))
-    return function.pure(function.call(symbol, args[0].type, *args), element, lanes)
+    native = host().vector_bytes // _FORMATS[element].dtype().itemsize if lanes else 0
+    symbol = f"_ZGV{_VECTOR_ABI.get(host().vector_bytes)}N{native}{'v' * len(args)}_{_c_name(name, element)}"
+    if writer is _lane_by_lane and name not in INLINE and (address := library_function("libmvec.so.1", symbol)):
+        llvm.add_symbol(symbol, address)
+    else:
+        with _lock:
+            symbol, _ = _shared(writer, name, element, native, len(args))
+    parts = []
+    for start in range(0, lanes or 1, native or 1):
+        picks = [(start + k) % lanes for k in range(native)]
+        pieces = [function.shuffle(arg, picks) if lanes else arg for arg in args]
+        parts.append(function.pure(function.call(symbol, type_of(element, native), *pieces), element, native))
+    return function.shuffle(function.joined(parts), range(lanes)) if lanes else parts[0]
 
 
 def transcendental(function: Function, name: str, args: Sequence[Value], *, is_hot: bool) -> Value:
     """Apply a function. Inline code is quicker to run in a loop, and a call quicker to compile."""
     args = function.alike(*args)
-    _, element, lanes = args[0]
-    if name in _INLINE and host().has_fma:
-        return _written_out(function, name, args) if is_hot else _call_shared(function, _written_out, name, args)
-    native = host().vector_bytes // _FORMATS[element].dtype().itemsize
-    symbol = f"_ZGV{_VECTOR_ABI.get(host().vector_bytes)}N{native}{'v' * len(args)}_{_c_name(name, element)}"
-    if lanes == native and (address := library_function("libmvec.so.1", symbol)):
-        llvm.add_symbol(symbol, address)
-        return function.pure(function.call(symbol, type_of(element, lanes), *args), element, lanes)
-    return _call_shared(function, _lane_by_lane, name, args)
+    if name not in INLINE or not host().has_fma:
+        return _call_shared(function, _lane_by_lane, name, args)
+    return _written_out(function, name, args) if is_hot else _call_shared(function, _written_out, name, args)

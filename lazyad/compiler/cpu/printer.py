@@ -128,8 +128,7 @@ class _Printer:
             self._start_totals(k)
         if depth == len(self.order):
             for point in self._points(self.order):
-                for k in range(len(self.code)):
-                    self._run(k, point)
+                self._body(point)
         else:
             for k, loops in enumerate(self.varies):
                 # Hoist, unless the values would crowd out a block's registers for nothing.
@@ -141,6 +140,37 @@ class _Printer:
         for k in folds:
             if self.code[k].op == "reduce":
                 self._finish_totals(k)
+
+    def _body(self, point: Point) -> None:
+        f, lanes = self.f, self._lanes(point)
+        tests = [k for k, instruction in enumerate(self.code) if instruction.op == "inside"]
+        if not (tests and lanes.is_full and lanes.width and self.kernel.extents[self.vector] >= 5 * lanes.width):  # type: ignore[index]
+            for k in range(len(self.code)):
+                self._run(k, point)
+            return
+        # Away from the edges every test has its usual result, and the body needs no masks.
+        unusual = literal(0, "i1")
+        for k in sorted(tests, key=lambda k: self._depth(self.varies[k])):
+            self._run(k, point)
+            unusual = f.binary("or", unusual, f.binary("xor", self._value(k, point), self.code[k].detail.usually))
+        outside = self.values
+        for is_edge in f.either(f.any(unusual)):
+            self.values = dict(outside)
+            for k in () if is_edge else self._on_tests(tests):
+                self.values.pop(self._key(k, point), None)
+            for k in () if is_edge else tests:
+                self.values[self._key(k, point)] = literal(self.code[k].detail.usually, "i1")
+            for k in range(len(self.code)):
+                self._run(k, point)
+        self.values = outside
+
+    def _on_tests(self, tests: list[int]) -> set[int]:
+        """Return the tests and the masks that are made of them."""
+        found = set(tests)
+        for k, instruction in enumerate(self.code):
+            if instruction.op == "bitwise_and" and found.issuperset(instruction.args):
+                found.add(k)
+        return found
 
     # Values
 
@@ -171,9 +201,9 @@ class _Printer:
         elif op == "constant":
             value = self._constant(detail, dtype)
         elif op == "inside":
-            position = f.binary("add", operands[0], f.convert("trunc", self._distance(detail, point), "i32"))
-            if self.vector is not None and detail[self.vector]:
-                position = f.binary("add", position, vector([lane * detail[self.vector] for lane in range(self.width)], "i32"))
+            position = f.binary("add", operands[0], f.convert("trunc", self._distance(detail.steps, point), "i32"))
+            if self.vector is not None and detail.steps[self.vector]:
+                position = f.binary("add", position, vector([lane * detail.steps[self.vector] for lane in range(self.width)], "i32"))
             value = f.binary("icmp ult", position, operands[1])
         elif op == "cast":
             value = cast(f, operands[0], self.code[args[0]].dtype, dtype)

@@ -6,10 +6,12 @@ from struct import calcsize
 from typing import NamedTuple
 
 from lazyad.compiler.cpu.machine import host
+from lazyad.compiler.cpu.maths import INLINE
 from lazyad.compiler.kernels import COSTS, Instruction, Kernel
 
 MEMORY_OPS = frozenset({"load", "store", "reduce", "scan"})
 _LIGHT_BODY = 12
+_FEW_FUNCTIONS = 8
 _HORIZONTAL_COST = 8
 
 
@@ -27,7 +29,7 @@ def loops_of(kernel: Kernel) -> list[frozenset[int]]:
     """Return, for each instruction, the loops along which it varies."""
     found: list[frozenset[int]] = []
     for op, _, args, detail in kernel.instructions:
-        steps = kernel.strides[detail.pointer] if op in MEMORY_OPS else detail if op == "inside" else ()
+        steps = kernel.strides[detail.pointer] if op in MEMORY_OPS else detail.steps if op == "inside" else ()
         found.append(frozenset(k for k, step in enumerate(steps) if step).union(*(found[a] for a in args)))
     return found
 
@@ -40,6 +42,10 @@ def kept_loops(kernel: Kernel, instruction: Instruction) -> frozenset[int]:
 def _lanes(kernel: Kernel, loop: int) -> int:
     floats = [calcsize(i.dtype) for i in kernel.instructions if i.dtype in "fd"]
     full = host().vector_bytes // max(floats, default=8)
+    # Several vectors at a time give the processor something to do during long dependent chains.
+    if 0 < sum(i.op in INLINE for i in kernel.instructions) <= _FEW_FUNCTIONS:
+        vectors = kernel.extents[loop] // full
+        full *= 4 if vectors >= 1024 else 2 if vectors >= 16 else 1
     return min(full, max(2, 1 << (kernel.extents[loop] - 1).bit_length()))
 
 

@@ -112,9 +112,6 @@ def load_group(f: Function, pointer: Value, element: str, stride: int, span: int
 
 def store_group(f: Function, pointer: Value, values: Sequence[Value], lanes: Lanes) -> None:
     """Store one vector per element of the groups, interleaved."""
-    parts = [f.splat(value, lanes.width) for value in values]
-    while len(parts) > 1:
-        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
-        parts = [f.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
+    joined = f.joined([f.splat(value, lanes.width) for value in values])
     picks = [member * lanes.width + lane for lane in range(lanes.width) for member in range(len(values))]
-    _store_run(f, pointer, f.shuffle(parts[0], picks), Lanes(len(picks), lanes.count * len(values)))
+    _store_run(f, pointer, f.shuffle(joined, picks), Lanes(len(picks), lanes.count * len(values)))
