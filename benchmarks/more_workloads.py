@@ -138,9 +138,7 @@ WORKLOADS = {
     "phase_retrieval": Workload(
         phase_retrieval, lambda r, n: list(r.random((3, n, n))), (16,), (512,)
     ),
-    "lattice_field": Workload(
-        lattice_field, lambda r, n: [r.normal(size=(n, n, n))], (6,), (96,)
-    ),
+    "lattice_field": Workload(lattice_field, lambda r, n: [r.normal(size=(n, n, n))], (6,), (96,)),
     "kalman": Workload(
         kalman, kalman_inputs, (20,), (500,), (0, 1, 2), {"jax": kalman_scan}, skip=LOOP[1:]
     ),

@@ -3,11 +3,23 @@
 import linecache
 import os
 import sys
+import sysconfig
+from functools import cache
+from types import FrameType
 from typing import NamedTuple
 
-import numpy as np
+_OWN = (os.path.dirname(__file__) + os.sep, "<lazyad")
+_NOT_USERS = (*_OWN, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 
-_INTERNAL = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep, "<lazyad")
+
+def is_own(file: str) -> bool:
+    return file.startswith(_OWN)
+
+
+@cache
+def is_installed(file: str) -> bool:
+    """Tell whether a source file belongs to Python or to a library, and not to the user."""
+    return file.startswith(_NOT_USERS) or "site-packages" in file or "dist-packages" in file
 
 
 class Location(NamedTuple):
@@ -23,11 +35,17 @@ class Location(NamedTuple):
 
 
 def user_location() -> Location:
-    """Return the innermost running line that belongs to neither lazyad nor NumPy."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_INTERNAL):
+    """Return the innermost running line of the user's own code, or else of a library's."""
+    frame: FrameType | None = sys._getframe(1)
+    found = None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not is_installed(file) or (found is None and not is_own(file)):
+            found = Location(file, frame.f_lineno, frame.f_code.co_name)
+            if not is_installed(file):
+                break
         frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    return found or Location("<unknown>", 0, "?")
 
 
 def located(cause: str, remedy: str, location: Location | None = None) -> str:

@@ -62,7 +62,9 @@ class _Compiled:
         inputs = [*moving, *(seeds if kind == _SEEDED else ()), *settled]
         examples = [asarray(node.output) for node in inputs]
         self.settled_arrays = examples[len(inputs) - len(settled) :]
-        self.plan = Plan(inputs, examples, outputs, [node for node in everything if node in varying])
+        self.plan = Plan(
+            inputs, examples, outputs, [node for node in everything if node in varying]
+        )
         self.run = Run(inputs)
         for node in order:
             if node in varying and node.inputs and node is not root:
@@ -86,7 +88,9 @@ class _Compiled:
             self.run.is_current = False
 
 
-def _split(order: Sequence[Node], changing: Sequence[Node], outputs: Sequence[Node]) -> tuple[set[Node], list[Node]]:
+def _split(
+    order: Sequence[Node], changing: Sequence[Node], outputs: Sequence[Node]
+) -> tuple[set[Node], list[Node]]:
     """Return the nodes that a plan has to compute, and the cached ones that it reads."""
     varying = set(changing)
     for node in order:
@@ -98,7 +102,11 @@ def _split(order: Sequence[Node], changing: Sequence[Node], outputs: Sequence[No
         if node in varying or node not in needed or not node.sources:
             continue
         # A view is better read through its base, which is then seen to be one array.
-        if node.inputs and (node.operator.family == "view" or type(node.shape) is list or (node.operator.family == "getitem" and len(node.inputs) == 1)):
+        if node.inputs and (
+            node.operator.family == "view"
+            or type(node.shape) is list
+            or (node.operator.family == "getitem" and len(node.inputs) == 1)
+        ):
             varying.add(node)
             needed.update(node.inputs)
         else:
@@ -145,8 +153,12 @@ class Replay:
             self.rules = ledger.rules
         if kind not in self.plans:
             if self.size > LARGEST_GRAPH:
-                warnings.warn(f"a graph of {self.size} nodes is too large to compile", UncompiledWarning, 2)
-            self.plans[kind] = None if self.size > LARGEST_GRAPH else _Compiled(root, self.moving, kind)
+                warnings.warn(
+                    f"a graph of {self.size} nodes is too large to compile", UncompiledWarning, 2
+                )
+            self.plans[kind] = (
+                None if self.size > LARGEST_GRAPH else _Compiled(root, self.moving, kind)
+            )
         return self.plans[kind]
 
     def try_compiled(self, root: Node) -> bool:
@@ -174,7 +186,12 @@ class Replay:
         """Return the gradients at a fresh root, unless the caches are there for an eager sweep."""
         stash, self.stash = self.stash, None
         self.expects_backward = seed is None
-        if seed is None and stash is not None and stash[0] == root.computed and self.rules == ledger.rules:
+        if (
+            seed is None
+            and stash is not None
+            and stash[0] == root.computed
+            and self.rules == ledger.rules
+        ):
             return dict(zip(stash[1].variables, stash[2], strict=True))
         if root.checked != self.last_replay and not any(self.plans.values()):
             return None
@@ -190,13 +207,15 @@ def _replay(root: Node) -> list[Node] | None:
     """Make a root fresh. If that took a pass over its graph, return the nodes."""
     if root.sources & ledger.exposed:
         notice_writes(root.sources)
-    if not may_be_stale(root) or (root.replay is not None and root.replay.try_compiled(root)):
-        return None
-    since = root.replay.last_replay if root.replay else root.checked
-    order = refresh_all(root)
-    if since and root.inputs:
-        root.replay = root.replay or Replay(order)
+    order, replay = None, root.replay
+    if may_be_stale(root) and not (replay and replay.try_compiled(root)):
+        order = refresh_all(root)
+    # A call such as `loss > tol` may have done the recomputing, which counts too.
+    since = replay.last_replay if replay else root.visited
+    if since and root.computed > since and root.inputs:
+        root.replay = replay or Replay(order or ancestors([root], lambda node: node.sources))
         root.replay.note_eager(since)
+    root.visited = tick()
     return order
 
 

@@ -10,7 +10,12 @@ import lazyad.ops.special
 from lazyad.ops.declare import INTERCEPTS, SAMPLES, UFUNCS, Draw
 from lazyad.transforms.trees import flatten
 
-RANGES = {"positive": (0.3, 2.5), "above_one": (1.2, 3), "unit": (-0.8, 0.8), "probability": (0.1, 0.9)}
+RANGES = {
+    "positive": (0.3, 2.5),
+    "above_one": (1.2, 3),
+    "unit": (-0.8, 0.8),
+    "probability": (0.1, 0.9),
+}
 CASES = [
     pytest.param(function, sample, id=f"{function.__name__}-{k}")
     for function, samples in SAMPLES.items()
@@ -132,4 +137,6 @@ def test_compiled_is_eager(function, sample, single):
     compiled = la.jit(eager)
     for seed in 0, 1:
         arrays = prepare(function, sample, seed, single)[1]
-        assert_same(flatten(compiled(*arrays))[0], flatten(eager(*arrays))[0], 1e-4 if single else 1e-11)
+        assert_same(
+            flatten(compiled(*arrays))[0], flatten(eager(*arrays))[0], 1e-4 if single else 1e-11
+        )

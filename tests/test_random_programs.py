@@ -17,7 +17,20 @@ import lazyad as la
 from lazyad.replay import HOT
 
 PROGRAMS = int(os.environ.get("LAZYAD_PROGRAMS", "150"))
-SHAPES = [(), (1,), (3,), (5,), (19,), (2, 2), (4, 3), (9, 2), (5, 11), (2, 3, 4), (10, 3, 3), (0, 3)]
+SHAPES = [
+    (),
+    (1,),
+    (3,),
+    (5,),
+    (19,),
+    (2, 2),
+    (4, 3),
+    (9, 2),
+    (5, 11),
+    (2, 3, 4),
+    (10, 3, 3),
+    (0, 3),
+]
 UNARY = [np.sin, np.tanh, np.negative, np.copy, lambda a: np.exp(np.cos(a)), lambda a: a * 0.5]
 BINARY = [
     operator.add,
@@ -81,18 +94,25 @@ def run(steps, arrays):
 def weighted_sum(steps, *inputs):
     arrays = run(steps, list(inputs))
     return sum(
-        np.sum(a * np.cos(k + np.arange(np.size(a))).reshape(np.shape(a))) for k, a in enumerate(arrays)
+        np.sum(a * np.cos(k + np.arange(np.size(a))).reshape(np.shape(a)))
+        for k, a in enumerate(arrays)
     )
 
 
 class Programs(RuleBasedStateMachine):
     """Each rule appends a step, which is at once run on plain arrays to learn their shapes."""
 
-    @initialize(shapes=st.lists(st.sampled_from(SHAPES), min_size=2, max_size=2), key=picks, fortran=st.booleans())
+    @initialize(
+        shapes=st.lists(st.sampled_from(SHAPES), min_size=2, max_size=2),
+        key=picks,
+        fortran=st.booleans(),
+    )
     def start(self, shapes, key, fortran):
         rng = np.random.default_rng(key)
         order = "F" if fortran else "C"
-        self.points = [[np.array(rng.normal(size=s), order=order) for s in shapes] for _ in range(2)]
+        self.points = [
+            [np.array(rng.normal(size=s), order=order) for s in shapes] for _ in range(2)
+        ]
         self.steps = []
         self.loss, self.replays_graph = partial(weighted_sum, self.steps), key % 3 == 0
         self.arrays = [x.copy("K") for x in self.points[0]]
@@ -129,7 +149,9 @@ class Programs(RuleBasedStateMachine):
     def is_writable(self, choice):
         return isinstance(self.chosen(choice), np.ndarray) and self.chosen(choice).flags.writeable
 
-    @rule(a=picks, b=picks, how=st.sampled_from(["set", "set", "add", "at", "number"]), data=st.data())
+    @rule(
+        a=picks, b=picks, how=st.sampled_from(["set", "set", "add", "at", "number"]), data=st.data()
+    )
     def write(self, a, b, how, data):
         if not self.is_writable(a):
             return

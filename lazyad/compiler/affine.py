@@ -43,7 +43,9 @@ def compose(outer: Index, inner: Index, rank: int) -> Index:
 def bounds(affine: Affine, extents: Shape) -> tuple[int, int]:
     """Return the least and the greatest value."""
     reaches = [step * (n - 1) for step, n in zip(affine[1:], extents, strict=True)]
-    return affine[0] + sum(r for r in reaches if r < 0), affine[0] + sum(r for r in reaches if r > 0)
+    return affine[0] + sum(r for r in reaches if r < 0), affine[0] + sum(
+        r for r in reaches if r > 0
+    )
 
 
 @_cached

@@ -73,7 +73,9 @@ def _points(shape: Shape, may_unroll: bool = True) -> tuple[Shape, tuple[Index, 
         # Short axes are written out so that the long ones can be vectorised.
         last_long = max(axis for axis, n in enumerate(shape) if n > SHORT)
         for axis in reversed(range(len(shape))):
-            fits = shape[axis] <= SHORT and prod(shape[k] for k in {*unrolled, axis}) <= _MOST_COPIES
+            fits = (
+                shape[axis] <= SHORT and prod(shape[k] for k in {*unrolled, axis}) <= _MOST_COPIES
+            )
             if fits and (axis > last_long or prod(shape) >= _WORTH_MORE_CODE):
                 unrolled.add(axis)
     loops = [axis for axis in range(len(shape)) if axis not in unrolled]
@@ -169,7 +171,9 @@ class _Body:
 
     def _updated(self, tensor: Tensor, index: Index) -> Expression:
         (base, value), (region, add), dtype = tensor.args, tensor.attr, tensor.dtype.char
-        shifted = tuple((row[0] - start[0], *row[1:]) for row, start in zip(index, region, strict=True))
+        shifted = tuple(
+            (row[0] - start[0], *row[1:]) for row, start in zip(index, region, strict=True)
+        )
         inner = [affine.fixed(0, len(self.extents))] * len(value.shape)
         sizes = [1] * len(region)
         for axis, start in enumerate(region):
@@ -187,20 +191,26 @@ class _Body:
         return new if inside is _TRUE else ("where", dtype, inside, new, self.element(base, index))
 
     def assignment(self, statements: list[Statement], solitary: bool = False) -> Assignment:
-        return Assignment(self.extents, statements, self.reads, self.ops, solitary and bool(self.extents))
+        return Assignment(
+            self.extents, statements, self.reads, self.ops, solitary and bool(self.extents)
+        )
 
 
 def _ending_in(innermost: int, shape: Shape) -> tuple[int, ...]:
     return (*(axis for axis in range(len(shape)) if axis != innermost), innermost)
 
 
-def _layout(shape: Shape, reads: Sequence[tuple[Access, bool]], index: Index) -> tuple[int, ...] | None:
+def _layout(
+    shape: Shape, reads: Sequence[tuple[Access, bool]], index: Index
+) -> tuple[int, ...] | None:
     """Order a new buffer's axes: a long one innermost, or else as the operands have them."""
     axes = [axis for axis, n in enumerate(shape) if n > 1]
     if len(axes) < 2:
         return None
     longest = max(reversed(axes), key=shape.__getitem__)
-    if shape[axes[-1]] <= SHORT < shape[longest] or (shape[axes[-1]] < 32 and shape[longest] >= 8 * shape[axes[-1]]):
+    if shape[axes[-1]] <= SHORT < shape[longest] or (
+        shape[axes[-1]] < 32 and shape[longest] >= 8 * shape[axes[-1]]
+    ):
         return _ending_in(longest, shape)
     for access, _ in reads:
         rows = [access.index[axis][1:] for axis in access.buffer.axes_outermost_first()]
@@ -217,7 +227,11 @@ class _Writer:
     def stored(self, source: Tensor, *, fresh: bool, in_c_order: bool = False) -> Buffer:
         """Compute a tensor into a new buffer; `fresh` if that is to be the tensor's own."""
         if source.op == "empty":
-            order = _layout(source.shape, (), ()) if source.attr is None else _ending_in(source.attr, source.shape)
+            order = (
+                _layout(source.shape, (), ())
+                if source.attr is None
+                else _ending_in(source.attr, source.shape)
+            )
             return Buffer(source.shape, source.dtype, None if in_c_order else order)
         extents, indices = _points(source.shape)
         body = _Body(extents)
@@ -227,7 +241,11 @@ class _Writer:
             order = tuple(range(len(source.shape)))
         buffer = Buffer(source.shape, source.dtype, order)
         targets = [Access(buffer, index, len(index)) for index in indices]
-        self.steps.append(body.assignment([Statement("store", *pair) for pair in zip(targets, values, strict=True)]))
+        self.steps.append(
+            body.assignment(
+                [Statement("store", *pair) for pair in zip(targets, values, strict=True)]
+            )
+        )
         return buffer
 
     def add(self, tensor: Tensor) -> None:
@@ -270,7 +288,9 @@ class _Writer:
                 if kind == "new":
                     results.append(Buffer(*details))
                 else:
-                    results.append(self.stored(tensor.args[details[0]], fresh=False, in_c_order=True))
+                    results.append(
+                        self.stored(tensor.args[details[0]], fresh=False, in_c_order=True)
+                    )
                 operands.append(results[-1])
         self.steps.append(ForeignCall(tensor.attr, operands, results))
         return results
@@ -278,7 +298,11 @@ class _Writer:
     def _in_place(self, tensor: Tensor) -> Buffer:
         base, value, *positions = tensor.args
         region, add = tensor.attr[:2]
-        if base.stored and base.op not in ("input", "constant") and base.last_read < tensor.position:
+        if (
+            base.stored
+            and base.op not in ("input", "constant")
+            and base.last_read < tensor.position
+        ):
             buffer: Buffer = base.buffer
         else:
             buffer = self.stored(base, fresh=False)
@@ -289,13 +313,28 @@ class _Writer:
             new, where = body.element(value, index), affine.compose(region, index, len(extents))
             if positions:
                 axes = tensor.attr[2]
-                computed = tuple(zip(axes, [body.element(p, index) for p in positions], strict=True))
-                statements.append(Statement("store", Access(buffer, where, axes[0]), new, "add" if add else None, computed))
+                computed = tuple(
+                    zip(axes, [body.element(p, index) for p in positions], strict=True)
+                )
+                statements.append(
+                    Statement(
+                        "store",
+                        Access(buffer, where, axes[0]),
+                        new,
+                        "add" if add else None,
+                        computed,
+                    )
+                )
                 continue
             target = Access(buffer, where, len(where))
             if add:
                 body.reads.append((target, False))
-                new = "accumulate", buffer.dtype.char, ("load", buffer.dtype.char, target, None, ()), new
+                new = (
+                    "accumulate",
+                    buffer.dtype.char,
+                    ("load", buffer.dtype.char, target, None, ()),
+                    new,
+                )
             statements.append(Statement("store", target, new))
         self.steps.append(body.assignment(statements, ordered))
         return buffer
@@ -307,14 +346,22 @@ class _Writer:
         is_product = operand.op == "multiply" and all(
             arg.op == "view" and affine.ignored_axes(arg.attr, arg.shape) for arg in operand.args
         )
-        extents, indices = _points(operand.shape, not is_product or max(operand.shape) >= 16 * _LONG)
+        extents, indices = _points(
+            operand.shape, not is_product or max(operand.shape) >= 16 * _LONG
+        )
         groups: dict[Index, list[Index]] = {}
         for index in indices:
-            groups.setdefault(tuple(row for k, row in enumerate(index) if k not in axes), []).append(index)
+            groups.setdefault(
+                tuple(row for k, row in enumerate(index) if k not in axes), []
+            ).append(index)
         body = _Body(extents)
         values = [body.folded(fold, operand, group) for group in groups.values()]
         first = next(iter(groups))
-        buffer = Buffer(tensor.shape, tensor.dtype, _layout(tensor.shape, () if is_product else body.reads, first))
+        buffer = Buffer(
+            tensor.shape,
+            tensor.dtype,
+            _layout(tensor.shape, () if is_product else body.reads, first),
+        )
         op = "reduce" if affine.ignored_axes(first, extents) else "store"
         statements = [
             Statement(op, Access(buffer, kept, len(kept)), value, fold if op == "reduce" else None)
@@ -331,7 +378,9 @@ class _Writer:
         body = _Body(extents)
         value = body.element(operand, index)
         buffer = Buffer(tensor.shape, tensor.dtype, _layout(tensor.shape, body.reads, index))
-        statement = Statement("scan", Access(buffer, index, len(index)), value, fold, (), loops.index(axis))
+        statement = Statement(
+            "scan", Access(buffer, index, len(index)), value, fold, (), loops.index(axis)
+        )
         self.steps.append(body.assignment([statement], solitary=True))
         return buffer
 

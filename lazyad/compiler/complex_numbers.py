@@ -31,7 +31,11 @@ def to_stored(program: Program, value: Tensor | Pair) -> Tensor:
     if not isinstance(value, Pair):
         return value
     shape, source = value.real.shape, value.real.args[0] if value.real.op == "view" else None
-    if source is not None and source.shape == (*shape, 2) and from_stored(program, source, np.dtype("D")) == value:
+    if (
+        source is not None
+        and source.shape == (*shape, 2)
+        and from_stored(program, source, np.dtype("D")) == value
+    ):
         return source
     pieces = [(at(shape, [k]), part) for k, part in enumerate(value)]
     return program.assembled(pieces, (*shape, 2), value.real.dtype)
@@ -56,7 +60,9 @@ def product(a: Number, b: Number, times: Callable[[Any, Any], Any] = np.multiply
     def term(x: Any, y: Any) -> Any:
         return None if x is None or y is None else times(x, y)
 
-    return Number(_sum(term(a.re, b.re), _negated(term(a.im, b.im))), _sum(term(a.re, b.im), term(a.im, b.re)))
+    return Number(
+        _sum(term(a.re, b.re), _negated(term(a.im, b.im))), _sum(term(a.re, b.im), term(a.im, b.re))
+    )
 
 
 def total(terms: Sequence[Number]) -> Number:
@@ -114,29 +120,43 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 }
 
 
-def elementwise(program: Program, name: str, operands: Sequence[Any], shape: Shape, dtype: Any, common: Any) -> Tensor | Pair:
+def elementwise(
+    program: Program, name: str, operands: Sequence[Any], shape: Shape, dtype: Any, common: Any
+) -> Tensor | Pair:
     """Lower a function of pairs, symbols and numbers, computed in the complex dtype `common`."""
     real = np.finfo(common).dtype
 
     def part(x: Any) -> Symbol:
         x = Symbol(program, x) if isinstance(x, Tensor) else x
-        return Symbol(program, tensors_of(program, [x], [real])[0] if type(x) is Symbol else program.scalar(x, real))
+        return Symbol(
+            program,
+            tensors_of(program, [x], [real])[0] if type(x) is Symbol else program.scalar(x, real),
+        )
 
     def number(x: Any) -> Number:
-        return Number(part(x.real), part(x.imag)) if type(x) in (Pair, complex) else Number(part(x), None)
+        return (
+            Number(part(x.real), part(x.imag))
+            if type(x) in (Pair, complex)
+            else Number(part(x), None)
+        )
 
     if name == "power" and type(operands[1]) in (int, float) and operands[1] == 2:
         name, operands = "square", operands[:1]
     if name == "where" and type(operands[0]) is Symbol:
         a, b = number(operands[1]), number(operands[2])
-        result = Number(*(np.where(operands[0], *(part(0) if x is None else x for x in xs)) for xs in zip(a, b)))
+        result = Number(
+            *(np.where(operands[0], *(part(0) if x is None else x for x in xs)) for xs in zip(a, b))
+        )
     elif name in _FORMULAS and not (name == "astype" and dtype.kind == "b"):
         result = _FORMULAS[name](*map(number, operands))
     else:
         raise NoLoweringError
     parts = result if isinstance(result, Number) else (result,)
     target = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
-    found = [program.broadcast(program.cast((part(0) if x is None else x).tensor, target), shape) for x in parts]
+    found = [
+        program.broadcast(program.cast((part(0) if x is None else x).tensor, target), shape)
+        for x in parts
+    ]
     return Pair(*found) if dtype.kind == "c" else found[0]
 
 

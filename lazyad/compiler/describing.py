@@ -13,7 +13,10 @@ from lazyad.compiler.tiling import Group
 
 # A kernel that is called with more extents than this is compiled once, for any extent.
 _MOST_EXTENTS = 3
-_FLOAT_BITS = {"d": (struct.Struct("d"), struct.Struct("q")), "f": (struct.Struct("f"), struct.Struct("i"))}
+_FLOAT_BITS = {
+    "d": (struct.Struct("d"), struct.Struct("q")),
+    "f": (struct.Struct("f"), struct.Struct("i")),
+}
 
 
 class Call(NamedTuple):
@@ -60,7 +63,9 @@ class _Describer:
         if number is None:
             if steps is not None:
                 self.offsets[len(self.constants)] = steps
-            number = self.numbers[dtype, bits, steps] = self.emit("constant", dtype, (), len(self.constants))
+            number = self.numbers[dtype, bits, steps] = self.emit(
+                "constant", dtype, (), len(self.constants)
+            )
             self.constants.append(bits)
         return number
 
@@ -96,7 +101,10 @@ class _Describer:
         if mask is None and (number := self.stored.get(access.buffer, {}).get(access)) is not None:
             return number
         args = tuple([self.value(part) for part in [mask] * bool(mask) + [p for _, p in positions]])
-        key, loaded = (access.index, args, *(axis for axis, _ in positions)), self.loaded.setdefault(access.buffer, {})
+        key, loaded = (
+            (access.index, args, *(axis for axis, _ in positions)),
+            self.loaded.setdefault(access.buffer, {}),
+        )
         if key not in loaded:
             loaded[key] = self.emit("load", dtype, args, self.place(access, positions))
         return loaded[key]
@@ -116,7 +124,9 @@ class _Describer:
         else:
             self.stored.pop(buffer, None)
 
-    def place(self, access: Access, positions: Any, fold: str | None = None, along: int | None = None) -> Any:
+    def place(
+        self, access: Access, positions: Any, fold: str | None = None, along: int | None = None
+    ) -> Any:
         buffer = self.partials.get(access.buffer, access.buffer)
         strides = buffer.strides[len(buffer.shape) - len(access.index) :]
         offset = displacement = 0
@@ -130,16 +140,24 @@ class _Describer:
             else:
                 offset += row[0] * stride
         pointer = self.pointers.setdefault((buffer, offset, tuple(steps)), len(self.pointers))
-        return Place(pointer, displacement, tuple([strides[axis] for axis, _ in positions]), fold, along)
+        return Place(
+            pointer, displacement, tuple([strides[axis] for axis, _ in positions]), fold, along
+        )
 
 
 def _merged_loops(kernel: Kernel) -> tuple[Kernel, int]:
     """Make one loop of two that walk memory as one. Also return how much the open loop grew."""
     extents, open_loop, growth = list(kernel.extents), kernel.open_loop, 1
-    if len(extents) < 2 or kernel.ordered or any(i.op in ("inside", "scan") for i in kernel.instructions):
+    if (
+        len(extents) < 2
+        or kernel.ordered
+        or any(i.op in ("inside", "scan") for i in kernel.instructions)
+    ):
         return kernel, growth
     columns = [[strides[loop] for strides in kernel.strides] for loop in range(len(extents))]
-    for outer, inner in [(a, b) for a in range(len(extents)) for b in range(len(extents)) if a != b]:
+    for outer, inner in [
+        (a, b) for a in range(len(extents)) for b in range(len(extents)) if a != b
+    ]:
         chained = columns[outer] == [stride * extents[inner] for stride in columns[inner]]
         if chained and inner != open_loop and extents[outer] and extents[inner]:
             if outer == open_loop:
@@ -160,7 +178,9 @@ class Catalogue:
         self.kernels: list[Kernel] = []
         self.known: dict[Any, tuple[int, int]] = {}
 
-    def _register(self, nest: Nest, found: _Describer, extents: Any, open_loop: int | None) -> tuple[int, int]:
+    def _register(
+        self, nest: Nest, found: _Describer, extents: Any, open_loop: int | None
+    ) -> tuple[int, int]:
         first = nest.assignments[0]
         ordered = first.solitary and first.statements[0].op == "store"
         strides = tuple([steps for _, _, steps in found.pointers])
@@ -168,7 +188,9 @@ class Catalogue:
         entry = self.known.get(key)
         if entry is None:
             instructions = tuple(map(Instruction._make, found.instructions))
-            kernel, growth = _merged_loops(Kernel(extents, strides, instructions, ordered, open_loop))
+            kernel, growth = _merged_loops(
+                Kernel(extents, strides, instructions, ordered, open_loop)
+            )
             entry = self.known[key] = len(self.kernels), growth
             self.kernels.append(kernel)
         return entry
@@ -186,17 +208,29 @@ class Catalogue:
         for nest, loop in group.members:
             found = _Describer(nest, group.partials)
             extents = (*nest.extents[:loop], group.size, *nest.extents[loop + 1 :])
-            kernel, growth = self._register(nest, found, extents, loop if group.extent % group.size else None)
+            kernel, growth = self._register(
+                nest, found, extents, loop if group.extent % group.size else None
+            )
             moves = [
-                buffer.strides[0] if buffer in partials else 0 if buffer.block == SCRATCH else steps[loop] * group.size
+                buffer.strides[0]
+                if buffer in partials
+                else 0
+                if buffer.block == SCRATCH
+                else steps[loop] * group.size
                 for buffer, _, steps in found.pointers
             ]
             for k, start in enumerate(starts):
-                addresses = [(p[0], p[1] + k * move) for p, move in zip(found.pointers, moves, strict=True)]
+                addresses = [
+                    (p[0], p[1] + k * move) for p, move in zip(found.pointers, moves, strict=True)
+                ]
                 constants = list(found.constants)
                 for position, steps in found.offsets.items():
                     constants[position] += steps[loop] * start
-                tiles[k].append(Call(kernel, addresses, constants, growth * min(group.size, group.extent - start)))
+                tiles[k].append(
+                    Call(
+                        kernel, addresses, constants, growth * min(group.size, group.extent - start)
+                    )
+                )
         return tiles
 
     def finished(self, calls: Iterable[Call]) -> list[Kernel]:
@@ -217,5 +251,7 @@ class Catalogue:
         for call in calls:
             known = agreed.setdefault(owners[call.kernel], call.constants)
             if known != call.constants:
-                agreed[owners[call.kernel]] = [a if a == b else None for a, b in zip(known, call.constants, strict=True)]
+                agreed[owners[call.kernel]] = [
+                    a if a == b else None for a, b in zip(known, call.constants, strict=True)
+                ]
         return [kernels[owner]._replace(constants=tuple(agreed[owner])) for owner in owners]

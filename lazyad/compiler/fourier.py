@@ -75,11 +75,21 @@ class _Transform:
     def _put(self, z: Any, value: Number, shape: tuple[int, ...], offset: int, steps: Any) -> Pair:
         program, index = self.program, self._index(shape, offset, steps)
         parts = [program.scalar(0, self.dtype) if x is None else x.tensor for x in value]
-        return Pair(*(program.update(old, index, program.broadcast(new, shape)) for old, new in zip(z, parts)))
+        return Pair(
+            *(
+                program.update(old, index, program.broadcast(new, shape))
+                for old, new in zip(z, parts)
+            )
+        )
 
     def _twiddles(self, numerators: Any, n: int) -> Number:
         roots = _root(numerators, n, self.sign)
-        return Number(*(Symbol(self.program, self.program.constant(x.astype(self.dtype))) for x in (roots.real, roots.imag)))
+        return Number(
+            *(
+                Symbol(self.program, self.program.constant(x.astype(self.dtype)))
+                for x in (roots.real, roots.imag)
+            )
+        )
 
     def _stages(self, z: Any) -> Any:
         """Stockham's algorithm, which leaves the frequencies in order."""
@@ -92,7 +102,9 @@ class _Transform:
             shape = (*rows, done, left)
             terms = [self._taken(z, shape, p * left, (radix * left, 1)) for p in range(radix)]
             for p in range(1, radix) if done > 1 else ():
-                terms[p] = product(terms[p], self._twiddles(p * np.arange(done)[:, None], done * radix))
+                terms[p] = product(
+                    terms[p], self._twiddles(p * np.arange(done)[:, None], done * radix)
+                )
             z = [self.program.empty((*rows, n), self.dtype, innermost)] * 2
             for k, value in enumerate(_butterfly(terms, self.sign)):
                 z = self._put(z, value, shape, k * done * left, (left, 1))
@@ -108,11 +120,16 @@ class _Transform:
         down = n // across
         columns = self._taken(z, (*rows, across, down), 0, (1, across))
         half = self._stages([x and x.tensor for x in columns])
-        turned = product(Number(*(Symbol(program, x) for x in half)), self._twiddles(np.outer(range(across), range(down)), n))
+        turned = product(
+            Number(*(Symbol(program, x) for x in half)),
+            self._twiddles(np.outer(range(across), range(down)), n),
+        )
         swapped = [*range(len(rows)), len(rows) + 1, len(rows)]
         both = self._stages([program.transpose(x.tensor, swapped) for x in turned])
         result = [program.empty((*rows, n), self.dtype)] * 2
-        return self._put(result, Number(*(Symbol(program, x) for x in both)), (*rows, down, across), 0, (1, down))
+        return self._put(
+            result, Number(*(Symbol(program, x) for x in both)), (*rows, down, across), 0, (1, down)
+        )
 
 
 def lower(program: Program, node: Node, value: Tensor | Pair) -> Tensor | Pair:
@@ -124,9 +141,14 @@ def lower(program: Program, node: Node, value: Tensor | Pair) -> Tensor | Pair:
     rows, half = z[0].shape[:-1], (*z[0].shape[:-1], n // 2 + 1)
     if name == "irfft":
         # The real part of the result is the same if the mirrored half is left out and the other doubled.
-        copies = Symbol(program, program.constant(np.where(2 * np.arange(half[-1]) % n, 2, 1).astype(dtype)))
+        copies = Symbol(
+            program, program.constant(np.where(2 * np.arange(half[-1]) % n, 2, 1).astype(dtype))
+        )
         zeros = program.scalar(0, dtype, (*rows, n))
-        z = [program.update(zeros, affine.identity(half), (Symbol(program, x) * copies).tensor) for x in z]
+        z = [
+            program.update(zeros, affine.identity(half), (Symbol(program, x) * copies).tensor)
+            for x in z
+        ]
     scale = n**-0.5 if norm == "ortho" else 1 / n if (norm == "backward") == is_inverse else 1
     parts = _Transform(program, dtype, 1 if is_inverse else -1)([*z, None][:2])
     if name == "rfft":

@@ -31,7 +31,11 @@ class Nest:
 
     def accepts(self, assignment: Assignment) -> bool:
         """Tell whether running it point by point with the others gives the same result."""
-        if assignment.extents != self.extents or assignment.solitary or self.assignments[0].solitary:
+        if (
+            assignment.extents != self.extents
+            or assignment.solitary
+            or self.assignments[0].solitary
+        ):
             return False
         if not self.extents:
             return True
@@ -44,7 +48,9 @@ class Nest:
                     return False
         return True
 
-    def _conflict(self, a: Access, a_write: Statement | None, b: Access, b_write: Statement | None) -> bool:
+    def _conflict(
+        self, a: Access, a_write: Statement | None, b: Access, b_write: Statement | None
+    ) -> bool:
         writes = [write for write in (a_write, b_write) if write]
         if len(writes) == 2 and all(write.positions and write.fold for write in writes):
             return False
@@ -88,11 +94,24 @@ class Nest:
         if not self.extents:
             return 0.0
         dtype = self.assignments[0].statements[0].value[1]
-        is_product = self.assignments[0].solitary and self.assignments[0].statements[0].op == "reduce"
-        per_vector = 0.5 if is_product else sum(assignment.cost for assignment in self.assignments) / 2
-        reads, writes = {a.buffer for a in self.loads}, [s.target.buffer for s in self.stores if s.target]
-        traffic = sum(min(prod(b.shape), prod(self.extents)) * b.dtype.itemsize for b in (*reads, *set(writes)))
-        return max(prod(self.extents) * per_vector / (16 if dtype == "f" else 8), traffic / _BYTES_PER_CYCLE)
+        is_product = (
+            self.assignments[0].solitary and self.assignments[0].statements[0].op == "reduce"
+        )
+        per_vector = (
+            0.5 if is_product else sum(assignment.cost for assignment in self.assignments) / 2
+        )
+        reads, writes = (
+            {a.buffer for a in self.loads},
+            [s.target.buffer for s in self.stores if s.target],
+        )
+        traffic = sum(
+            min(prod(b.shape), prod(self.extents)) * b.dtype.itemsize
+            for b in (*reads, *set(writes))
+        )
+        return max(
+            prod(self.extents) * per_vector / (16 if dtype == "f" else 8),
+            traffic / _BYTES_PER_CYCLE,
+        )
 
 
 def _accesses(assignment: Assignment) -> Iterator[tuple[Access, Statement | None]]:
@@ -116,7 +135,10 @@ def fuse(steps: Sequence[Assignment | ForeignCall]) -> list[Nest | ForeignCall]:
         else:
             reads = [access.buffer for access, _ in step.reads]
             writes = [s.target.buffer for s in step.statements[:1] if s.target is not None]
-            earliest = max([last_write.get(b, -1) for b in reads] + [last_access.get(b, -1) for b in writes], default=-1)
+            earliest = max(
+                [last_write.get(b, -1) for b in reads] + [last_access.get(b, -1) for b in writes],
+                default=-1,
+            )
             # Its producer's nest saves a store and a load; the latest one may still share loads.
             choices = (earliest, latest.get(step.extents, -1))
             for position in choices if step.extents else choices[1:]:
@@ -158,7 +180,11 @@ def _cut(nest: Nest) -> list[Nest]:
         stop, total, best = start, 0, None
         while stop < len(parts) and total < limit:
             total, stop = total + costs[stop], stop + 1
-            if stop < len(parts) and 3 * total >= limit and (best is None or marks[stop] <= marks[best]):
+            if (
+                stop < len(parts)
+                and 3 * total >= limit
+                and (best is None or marks[stop] <= marks[best])
+            ):
                 best = stop
         stop = stop if stop == len(parts) or best is None else best
         pieces.append(Nest(nest.extents, parts[start:stop]))

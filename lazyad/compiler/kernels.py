@@ -13,20 +13,45 @@ from lazyad.graph.arrays import Shape
 DTYPES = "?bBhHiIlLqQfd"
 
 TRANSCENDENTAL = frozenset(
-    "exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh "
-    "arccosh arctanh cbrt power arctan2 hypot erf erfc".split()
+    [
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sin",
+        "cos",
+        "tan",
+        "arcsin",
+        "arccos",
+        "arctan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "arcsinh",
+        "arccosh",
+        "arctanh",
+        "cbrt",
+        "power",
+        "arctan2",
+        "hypot",
+        "erf",
+        "erfc",
+    ]
 )
 #: The elementwise instructions, named as NumPy's ufuncs, with the kinds of dtype that they take.
 #: Besides them there are `where`, `cast`, and the chain rule's `times`, `over` and `times_gradient`.
 ELEMENTWISE = {
     **dict.fromkeys(TRANSCENDENTAL, "f"),
-    **dict.fromkeys("divide sqrt floor ceil trunc rint copysign fmod".split(), "f"),
-    **dict.fromkeys("times over times_gradient".split(), "f"),
-    **dict.fromkeys("add subtract multiply negative remainder".split(), "fiu"),
-    **dict.fromkeys("absolute sign".split(), "fi"),
-    **dict.fromkeys("maximum minimum equal not_equal".split(), "fiub"),
-    **dict.fromkeys("less less_equal greater greater_equal".split(), "fiub"),
-    **dict.fromkeys("bitwise_and bitwise_or bitwise_xor invert".split(), "iub"),
+    **dict.fromkeys(["divide", "sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fmod"], "f"),
+    **dict.fromkeys(["times", "over", "times_gradient"], "f"),
+    **dict.fromkeys(["add", "subtract", "multiply", "negative", "remainder"], "fiu"),
+    **dict.fromkeys(["absolute", "sign"], "fi"),
+    **dict.fromkeys(["maximum", "minimum", "equal", "not_equal"], "fiub"),
+    **dict.fromkeys(["less", "less_equal", "greater", "greater_equal"], "fiub"),
+    **dict.fromkeys(["bitwise_and", "bitwise_or", "bitwise_xor", "invert"], "iub"),
     "floor_divide": "iu",
 }
 #: Rough costs in additions; every other instruction costs 1.

@@ -48,7 +48,9 @@ def _call(program: Program, name: str, batch: Shape, *parameters: Any) -> list[T
             parameter = mode, len(args) - 1
         described.append(parameter)
     prefix = {"f": "s", "d": "d"}[args[0].dtype.char]
-    call = program.shared("library", tuple(args), Routine(prefix + name, prod(batch), tuple(described)), (), BOOL)
+    call = program.shared(
+        "library", tuple(args), Routine(prefix + name, prod(batch), tuple(described)), (), BOOL
+    )
     return [program.shared("result", (call,), k, *result) for k, result in enumerate(results)]
 
 
@@ -59,7 +61,12 @@ def _swapped(program: Program, matrices: Tensor) -> Tensor:
 
 def _is_transposed(tensor: Tensor) -> bool:
     """Tell whether a view's rows, not its columns, run along its base's last axis."""
-    return tensor.op == "view" and bool(tensor.attr) and tensor.attr[-1][-2] == 1 and not tensor.attr[-1][-1]
+    return (
+        tensor.op == "view"
+        and bool(tensor.attr)
+        and tensor.attr[-1][-2] == 1
+        and not tensor.attr[-1][-1]
+    )
 
 
 def _diagonal_of(program: Program, tensor: Tensor) -> Tensor | None:
@@ -80,7 +87,9 @@ def _product(program: Program, a: Tensor, b: Tensor) -> Tensor:
 
     def spread(tensor: Tensor, axes: Sequence[int], shape: Shape) -> Tensor:
         leading = len(tensor.shape) - len(axes)
-        return program.spread(tensor, [*range(rank - leading, rank), *(rank + x for x in axes)], shape)
+        return program.spread(
+            tensor, [*range(rank - leading, rank), *(rank + x for x in axes)], shape
+        )
 
     for side, (matrix, other) in enumerate([(a, b), (b, a)]):
         if (diagonal := _diagonal_of(program, matrix)) is not None:
@@ -106,7 +115,9 @@ def _gemm(program: Program, a: Tensor, b: Tensor) -> Tensor:
         flags.append(b"N" if stored is matrix else b"T")
         operands += [("read", stored), stored.shape[-1]]
     result = "new", (*batch, m, n), dtype
-    return _call(program, "gemm", batch, *flags, n, m, k, dtype.type(1), *operands, dtype.type(0), result, n)[0]
+    return _call(
+        program, "gemm", batch, *flags, n, m, k, dtype.type(1), *operands, dtype.type(0), result, n
+    )[0]
 
 
 def _matmul(program: Program, node: Node, a: Tensor, b: Tensor) -> Tensor:
@@ -153,11 +164,16 @@ def _eliminated(rows: Rows) -> tuple[Rows, list[Any]]:
             swaps.append(abs(rows[i][k]) > abs(rows[k][k]))
             for j in range(k, len(rows[k])):
                 pair = rows[k][j], rows[i][j]
-                rows[k][j], rows[i][j] = np.where(swaps[-1], *pair[::-1]), np.where(swaps[-1], *pair)
+                rows[k][j], rows[i][j] = (
+                    np.where(swaps[-1], *pair[::-1]),
+                    np.where(swaps[-1], *pair),
+                )
         inverse = 1 / np.where(rows[k][k] == 0, 1, rows[k][k])
         for row in rows[k + 1 :]:
             factor = row[k] * inverse
-            row[k + 1 :] = [x - factor * y for x, y in zip(row[k + 1 :], rows[k][k + 1 :], strict=True)]
+            row[k + 1 :] = [
+                x - factor * y for x, y in zip(row[k + 1 :], rows[k][k + 1 :], strict=True)
+            ]
     return rows, swaps
 
 
@@ -186,7 +202,10 @@ def _solve(program: Program, node: Node, a: Tensor, b: Tensor) -> Tensor:
     transposed = _is_transposed(a)
     factors, pivots, status = _factors(program, _swapped(program, a) if transposed else a)
     program.check((Symbol(program, status) != 0).tensor)
-    factors, pivots = program.broadcast(factors, (*batch, n, n)), program.broadcast(pivots, (*batch, n))
+    factors, pivots = (
+        program.broadcast(factors, (*batch, n, n)),
+        program.broadcast(pivots, (*batch, n)),
+    )
     right = "overwritten", _swapped(program, program.broadcast(b, node.shape))
     arguments = ("read", factors), n, ("read", pivots), right, n, ("new", batch, _INT)
     solved = _call(program, "getrs", batch, b"T" if transposed else b"N", n, columns, *arguments)
@@ -211,7 +230,9 @@ def _pivots(program: Program, a: Tensor) -> tuple[Callable[[str, Callable[..., A
     factors, order, _ = _factors(program, a)
     index = affine.identity((*batch, n))
     diagonal = Symbol(program, program.view(factors, index + index[-1:], (*batch, n)))
-    kept = Symbol(program, order) == Symbol(program, program.constant(np.arange(1, n + 1, dtype=_INT)))
+    kept = Symbol(program, order) == Symbol(
+        program, program.constant(np.arange(1, n + 1, dtype=_INT))
+    )
     signs = program.cast(np.where(kept, 1.0, -1.0).tensor, a.dtype)  # type: ignore[attr-defined]
     sign = Symbol(program, program.reduce("multiply", signs, last))
     return lambda fold, f: Symbol(program, program.reduce(fold, f(diagonal).tensor, last)), sign
@@ -232,7 +253,11 @@ def _det(program: Program, node: Node, a: Tensor) -> Any:
 
 def _cofactor(rows: Rows, i: int, j: int) -> Any:
     minor = [row[:j] + row[j + 1 :] for row in rows[:i] + rows[i + 1 :]]
-    terms = minor[0] if len(minor) == 1 else [x * _cofactor(minor, 0, k) for k, x in enumerate(minor[0])]
+    terms = (
+        minor[0]
+        if len(minor) == 1
+        else [x * _cofactor(minor, 0, k) for k, x in enumerate(minor[0])]
+    )
     return -reduce(add, terms) if (i + j) % 2 else reduce(add, terms)
 
 
@@ -241,7 +266,9 @@ def _cofactors(program: Program, node: Node, a: Tensor) -> Tensor:
     if not (a.size and 1 < n <= _SMALL_ORDER):
         raise NoLoweringError
     rows = _entries(program, a)
-    return _assembled(program, [[_cofactor(rows, i, j) for j in range(n)] for i in range(n)], a.shape)
+    return _assembled(
+        program, [[_cofactor(rows, i, j) for j in range(n)] for i in range(n)], a.shape
+    )
 
 
 def _cholesky(program: Program, node: Node, a: Tensor) -> Tensor:
@@ -250,14 +277,16 @@ def _cholesky(program: Program, node: Node, a: Tensor) -> Tensor:
     batch, n = a.shape[:-2], a.shape[-1]
     zero = Symbol(program, program.scalar(0, a.dtype))
     if n > _SMALL_ORDER:
-        factor, status = _call(program, "potrf", batch, b"U", n, ("overwritten", a), n, ("new", batch, _INT))
+        factor, status = _call(
+            program, "potrf", batch, b"U", n, ("overwritten", a), n, ("new", batch, _INT)
+        )
         program.check((Symbol(program, status) != 0).tensor)
         below = Symbol(program, program.constant(np.tri(n, dtype=bool)))
         return np.where(below, Symbol(program, factor), zero).tensor  # type: ignore[attr-defined, no-any-return]
     rows = _entries(program, a)
     for i, row in enumerate(rows):
         for j in range(i + 1):
-            rest = reduce(lambda x, k: x - row[k] * rows[j][k], range(j), row[j])  # noqa: B023
+            rest = reduce(lambda x, k: x - row[k] * rows[j][k], range(j), row[j])
             if i == j:
                 program.check((~(rest > 0)).tensor)
             row[j] = np.sqrt(rest) if i == j else rest / rows[j][j]

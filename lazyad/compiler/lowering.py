@@ -77,10 +77,14 @@ class _Lowering:
         for node, spec in inputs.items():
             shape, dtype = stored_form(spec.shape, spec.dtype)
             strides = (*spec.strides, dtype.itemsize)[: len(shape)]
-            stored = program.new("input", (), Input(spec.position, shape, dtype, strides), shape, dtype)
+            stored = program.new(
+                "input", (), Input(spec.position, shape, dtype, strides), shape, dtype
+            )
             self.given[node] = stored
             self.found[node] = from_stored(program, stored, spec.dtype)
-        self.overwritten = {node.inputs[0] for node in order if node.inputs and node.operator.in_place}
+        self.overwritten = {
+            node.inputs[0] for node in order if node.inputs and node.operator.in_place
+        }
 
     def constant(self, value: Any) -> Any:
         array = np.asarray(value)
@@ -93,7 +97,9 @@ class _Lowering:
         found = self.found.get(node)
         if found is None:
             output = node.output
-            found = list(map(self.constant, output)) if type(output) is tuple else self.constant(output)
+            found = (
+                list(map(self.constant, output)) if type(output) is tuple else self.constant(output)
+            )
             self.found[node] = found
         return found
 
@@ -101,7 +107,11 @@ class _Lowering:
         if type(node.output) in PYTHON_NUMBERS and not node.sources:
             return node.output
         found = self.tensor(node)
-        return found if type(found) is Pair else Symbol(self.program, found, weak=type(node.output) is float)
+        return (
+            found
+            if type(found) is Pair
+            else Symbol(self.program, found, weak=type(node.output) is float)
+        )
 
     def operands(self, node: Node) -> list[Any]:
         return [self.operand(parent) for parent in node.inputs]
@@ -110,7 +120,11 @@ class _Lowering:
         family, letters = node.operator.family, ""
         if family not in ("pick", "identity"):
             for part in (node, *node.inputs):
-                letters += "".join(d.char for d in part.dtype) if type(part.dtype) is list else part.dtype.char
+                letters += (
+                    "".join(d.char for d in part.dtype)
+                    if type(part.dtype) is list
+                    else part.dtype.char
+                )
         try:
             foreign = letters.strip(DTYPES) and set(letters) - set(DTYPES)
             if foreign and not foreign <= {"F", "D"}:
@@ -122,7 +136,9 @@ class _Lowering:
     def _real(self, node: Node) -> Any:
         family = node.operator.family
         if family in linear_algebra.LOWERINGS:
-            return linear_algebra.LOWERINGS[family](self.program, node, *map(self.tensor, node.inputs))
+            return linear_algebra.LOWERINGS[family](
+                self.program, node, *map(self.tensor, node.inputs)
+            )
         if (lower := getattr(self, f"_{family}", None)) is None:
             raise NoLoweringError
         return lower(node)
@@ -130,13 +146,24 @@ class _Lowering:
     def _complex(self, node: Node) -> Any:
         program, operator = self.program, node.operator
         if operator.family == "elementwise":
-            common = np.result_type(*(n.dtype for n in (node, *node.inputs) if n.dtype.kind in "fc" and type(n.output) not in PYTHON_NUMBERS), np.complex64)
-            return complex_numbers.elementwise(program, operator.name, self.operands(node), node.shape, node.dtype, common)
+            common = np.result_type(
+                *(
+                    n.dtype
+                    for n in (node, *node.inputs)
+                    if n.dtype.kind in "fc" and type(n.output) not in PYTHON_NUMBERS
+                ),
+                np.complex64,
+            )
+            return complex_numbers.elementwise(
+                program, operator.name, self.operands(node), node.shape, node.dtype, common
+            )
         if operator.family == "fourier":
             return fourier.lower(program, node, self.tensor(node.inputs[0]))
         if operator.family in ("matmul", "convolve"):
             lower, real = linear_algebra.LOWERINGS[operator.family], self._part(node, 0)
-            return complex_numbers.bilinear(program, partial(lower, program, real), *map(self.tensor, node.inputs))
+            return complex_numbers.bilinear(
+                program, partial(lower, program, real), *map(self.tensor, node.inputs)
+            )
         is_sum = operator.family in ("reduction", "scan") and operator.ufunc is np.add
         if node.dtype not in ("F", "D") or not (is_sum or operator.family in _DATA_INPUTS):
             raise NoLoweringError
@@ -144,7 +171,10 @@ class _Lowering:
         parts = []
         for k in range(2):
             twin, count = self._part(node, k), _DATA_INPUTS.get(operator.family, 1)
-            twin.inputs = (*(self._part(parent, k) for parent in node.inputs[:count]), *node.inputs[count:])
+            twin.inputs = (
+                *(self._part(parent, k) for parent in node.inputs[:count]),
+                *node.inputs[count:],
+            )
             parts.append(self._real(twin))
         return Pair(*parts)
 
@@ -168,15 +198,27 @@ class _Lowering:
                 operands.append(Operand(None, None, parent.output))
                 continue
             tensor = to_stored(program, self.tensor(parent))
-            args.append(tensor if tensor.op == "input" and tensor is self.given.get(parent) else program.dense(tensor))
+            args.append(
+                tensor
+                if tensor.op == "input" and tensor is self.given.get(parent)
+                else program.dense(tensor)
+            )
             operands.append(Operand(parent.shape, parent.dtype, type(parent.output)))
         several = type(node.shape) is list
-        results = list(zip(node.shape, node.dtype, strict=True)) if several else [(node.shape, node.dtype)]
-        call = program.new("python", tuple(args), PythonCall(Recipe.of(node), operands, results), (), BOOL)
+        results = (
+            list(zip(node.shape, node.dtype, strict=True))
+            if several
+            else [(node.shape, node.dtype)]
+        )
+        call = program.new(
+            "python", tuple(args), PythonCall(Recipe.of(node), operands, results), (), BOOL
+        )
         if node.is_guard:  # or a call whose result has a length of its own making
             program.effects.append(call)
         found = [
-            from_stored(program, program.new("result", (call,), k, *stored_form(shape, dtype)), dtype)
+            from_stored(
+                program, program.new("result", (call,), k, *stored_form(shape, dtype)), dtype
+            )
             for k, (shape, dtype) in enumerate(results)
         ]
         return found if several else found[0]
@@ -248,7 +290,9 @@ class _Lowering:
     def _write(self, node: Node) -> Tensor:
         base, value, *arrays = map(self.tensor, node.inputs)
         add = node.operator.ufunc is np.add
-        if add and np.result_type(base.dtype, value.dtype) != base.dtype or (add and base.dtype == BOOL):
+        if (add and np.result_type(base.dtype, value.dtype) != base.dtype) or (
+            add and base.dtype == BOOL
+        ):
             raise NoLoweringError
         value = self.program.cast(value, base.dtype)
         return lower_write(self.program, base, node.params["index"], arrays, value, add=add)
@@ -275,7 +319,11 @@ class _Lowering:
     def _reduction(self, node: Node) -> Tensor:
         fold, operand = self._folded(node)
         rank, axis = len(operand.shape), node.params.get("axis")
-        axes = range(rank) if axis is None or not rank else [k % rank for k in np.atleast_1d(axis).tolist()]
+        axes = (
+            range(rank)
+            if axis is None or not rank
+            else [k % rank for k in np.atleast_1d(axis).tolist()]
+        )
         return self.program.reshape(self.program.reduce(fold, operand, axes), node.shape)
 
     def _scan(self, node: Node) -> Tensor:
@@ -288,7 +336,12 @@ class _Lowering:
         program, operand, axis = self.program, self.tensor(node.inputs[0]), node.params["axis"]
         shape, kept = operand.shape, [k for k in range(len(operand.shape)) if k != axis]
         best = program.reduce(node.operator.ufunc.__name__, operand, [axis])
-        x, best_everywhere = Symbol(program, operand), Symbol(program, program.spread(best, kept, shape))
+        x, best_everywhere = (
+            Symbol(program, operand),
+            Symbol(program, program.spread(best, kept, shape)),
+        )
         steps = program.spread(program.constant(np.arange(shape[axis], dtype=INDEX)), [axis], shape)
         candidates = (x == best_everywhere) | (x != x), Symbol(program, steps), shape[axis]
-        return program.cast(program.reduce("minimum", select(program, candidates, INDEX), [axis]), node.dtype)
+        return program.cast(
+            program.reduce("minimum", select(program, candidates, INDEX), [axis]), node.dtype
+        )

@@ -54,7 +54,9 @@ def plan_memory(steps: Sequence[Step]) -> tuple[int, int, Any]:
     """Return the sizes of the arena and of one thread's scratch space, and the constants' block."""
     uses = [set.union(*buffers_of(step)) for step in steps]
     groups = [step for step in steps if isinstance(step, Group)]
-    scratch = [_allocate([set.union(*buffers_of(nest)) for nest, _ in g.members], SCRATCH) for g in groups]
+    scratch = [
+        _allocate([set.union(*buffers_of(nest)) for nest, _ in g.members], SCRATCH) for g in groups
+    ]
     constants = {buffer for used in uses for buffer in used if buffer.block == CONSTANTS}
     pool = aligned(_allocate([constants], CONSTANTS))
     for buffer in constants:

@@ -86,13 +86,19 @@ def _is_cheaper_rebuilt(update: Tensor) -> bool:
     while inner.op == "update" and not inner.stored and pieces <= _MOST_PIECES:
         pieces, inner = pieces + 1, inner.args[0]
     is_pending = not base.stored and base.op not in _FREE
-    return is_pending and 4 * value.size < update.size and value.cost <= 2 and pieces <= _MOST_PIECES
+    return (
+        is_pending and 4 * value.size < update.size and value.cost <= 2 and pieces <= _MOST_PIECES
+    )
 
 
 def _decide(tensor: Tensor) -> None:
     op = tensor.op
     cost, depth, reads = COSTS.get(op, 1), 0, _NOTHING
-    for arg in tensor.args if len(tensor.args) != 2 or tensor.args[0] is not tensor.args[1] else tensor.args[:1]:
+    for arg in (
+        tensor.args
+        if len(tensor.args) != 2 or tensor.args[0] is not tensor.args[1]
+        else tensor.args[:1]
+    ):
         cost += arg.cost
         depth = max(depth, arg.depth)
         reads |= arg.reads

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lazyad.compiler.assignments import ForeignCall, write_out
-from lazyad.compiler.buffers import ARENA, CONSTANTS, FIRST_ARGUMENT, Buffer
+from lazyad.compiler.buffers import ARENA, FIRST_ARGUMENT, Buffer
 from lazyad.compiler.cpu.linker import Segment, link
 from lazyad.compiler.fusion import fuse
 from lazyad.compiler.lowering import Input, PythonCall, lower
@@ -38,9 +38,9 @@ def thread_count() -> int:
 
 def is_native(array: Any) -> bool:
     """Tell whether kernels can read this array as it lies in memory."""
-    return bool(type(array) is np.ndarray and array.flags.aligned and array.dtype.isnative) and not any(
-        stride % array.itemsize for stride in array.strides
-    )
+    return bool(
+        type(array) is np.ndarray and array.flags.aligned and array.dtype.isnative
+    ) and not any(stride % array.itemsize for stride in array.strides)
 
 
 @contextmanager
@@ -65,7 +65,11 @@ class Plan:
     run: Callable[..., int]
 
     def __init__(
-        self, inputs: Sequence[Node], examples: Sequence[Any], outputs: Sequence[Node], order: Sequence[Node]
+        self,
+        inputs: Sequence[Node],
+        examples: Sequence[Any],
+        outputs: Sequence[Node],
+        order: Sequence[Node],
     ) -> None:
         specs = [Input(k, a.shape, a.dtype, a.strides) for k, a in enumerate(examples)]
         threads = thread_count()
@@ -87,7 +91,11 @@ class Plan:
         self.idle: list[Any] = []
         self.calls_python = bool(self._pieces)
         self.kernel_count = self._segments[0].kernel_count
-        self.run = _in_turns(self._segments, self._pieces, self._constants) if self._pieces else self._segments[0].run
+        self.run = (
+            _in_turns(self._segments, self._pieces, self._constants)
+            if self._pieces
+            else self._segments[0].run
+        )
 
     def new_workspace(self) -> Any:
         return aligned(self._workspace_bytes)
@@ -127,7 +135,9 @@ def _split_at_python_calls(steps: Sequence[Step]) -> Iterator[Any]:
     yield native
 
 
-def _in_turns(segments: Sequence[Segment], calls: Sequence[ForeignCall], constants: Any) -> Callable[..., int]:
+def _in_turns(
+    segments: Sequence[Segment], calls: Sequence[ForeignCall], constants: Any
+) -> Callable[..., int]:
     """Return a function that runs native segments and Python calls in turn."""
 
     def run(workspace: Any, *arrays: Any) -> int:
@@ -137,7 +147,9 @@ def _in_turns(segments: Sequence[Segment], calls: Sequence[ForeignCall], constan
                 if buffer.block - FIRST_ARGUMENT < segments[0].arguments and given.dtype == dtype:
                     return given
                 return given.reshape(-1).view(dtype).reshape(shape)
-            return np.ndarray(shape, dtype, workspace if buffer.block == ARENA else constants, buffer.offset)
+            return np.ndarray(
+                shape, dtype, workspace if buffer.block == ARENA else constants, buffer.offset
+            )
 
         status = segments[0].run(workspace, *arrays)
         with np.errstate(all="ignore"):

@@ -72,7 +72,9 @@ def _select(
 
 
 def _values(tensor: Tensor) -> Any:
-    return np.broadcast_to(tensor.attr, tensor.shape) if tensor.op in ("constant", "scalar") else None
+    return (
+        np.broadcast_to(tensor.attr, tensor.shape) if tensor.op in ("constant", "scalar") else None
+    )
 
 
 def _in_range(program: Program, position: Tensor, size: int) -> Tensor:
@@ -108,7 +110,9 @@ def _all_distinct(positions: Sequence[Tensor], block: Shape) -> bool:
     return len(np.unique(flat)) == prod(block)
 
 
-def lower_read(program: Program, base: Tensor, index: Sequence[Any], arrays: Sequence[Tensor]) -> Tensor:
+def lower_read(
+    program: Program, base: Tensor, index: Sequence[Any], arrays: Sequence[Tensor]
+) -> Tensor:
     shape, regular, axes, positions = _select(program, base.shape, index, arrays, distinct=False)
     if 0 in shape:
         return program.empty(shape, base.dtype)

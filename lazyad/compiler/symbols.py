@@ -35,7 +35,9 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is not np.where:
             return NotImplemented
-        typed = [x if type(x) is not Symbol else 0.0 if x.weak else x.tensor.dtype for x in args[1:]]
+        typed = [
+            x if type(x) is not Symbol else 0.0 if x.weak else x.tensor.dtype for x in args[1:]
+        ]
         return Symbol(self.program, select(self.program, args, np.result_type(*typed)))
 
     def entry(self, *position: int) -> "Symbol":
@@ -113,7 +115,9 @@ def _power(x: Symbol, exponent: Any) -> Any:
         return None
     if not exponent:
         return Symbol(x.program, x.program.scalar(1, x.tensor.dtype, x.tensor.shape))
-    if fraction and exponent != 0.5:  # NumPy takes 0.5 for sqrt, where the others differ at -0, -inf
+    if (
+        fraction and exponent != 0.5
+    ):  # NumPy takes 0.5 for sqrt, where the others differ at -0, -inf
         x = np.where(x == -np.inf, np.inf, x + 0.0)  # type: ignore[assignment]
     result: Any = np.sqrt(x) if fraction else None
     for position, digit in enumerate(reversed(f"{int(whole):b}")):

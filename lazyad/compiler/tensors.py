@@ -30,7 +30,17 @@ _LONGEST_SEARCH = 8
 class Tensor:
     __slots__ = (
         *("op", "args", "attr", "shape", "dtype", "size", "position", "last_use"),
-        *("uses", "repeated", "demand", "stored", "in_place", "cost", "depth", "reads", "last_read"),
+        *(
+            "uses",
+            "repeated",
+            "demand",
+            "stored",
+            "in_place",
+            "cost",
+            "depth",
+            "reads",
+            "last_read",
+        ),
         "buffer",
     )
 
@@ -64,7 +74,9 @@ def identity_of(fold: str, dtype: np.dtype[Any]) -> Any:
         return dtype.type(fold == "multiply")
     if dtype.kind == "b":
         return dtype.type(fold == "minimum")
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (
+        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
     return dtype.type(low if fold == "maximum" else high)
 
 
@@ -89,7 +101,13 @@ class Program:
         return tensor
 
     def shared(
-        self, op: str, args: tuple[Tensor, ...], attr: Any, shape: Shape, dtype: Any, key: Any = None
+        self,
+        op: str,
+        args: tuple[Tensor, ...],
+        attr: Any,
+        shape: Shape,
+        dtype: Any,
+        key: Any = None,
     ) -> Tensor:
         """Like `new`, but return the earlier tensor if it is the same."""
         key = op, args, attr if key is None else key, shape, dtype
@@ -293,7 +311,9 @@ def _broadcast_axes(args: Sequence[Tensor]) -> frozenset[int]:
     return affine.ignored_axes(sum((a.attr for a in args if a.op == "view"), ()), shape)
 
 
-def _pieces_on_zeros(base: Tensor, index: Index, value: Tensor) -> list[tuple[Index, Tensor]] | None:
+def _pieces_on_zeros(
+    base: Tensor, index: Index, value: Tensor
+) -> list[tuple[Index, Tensor]] | None:
     """List a few additions to zeros if none overlaps another: slices' gradients often tile."""
     pieces = [(index, value)]
     while base.op == "update" and base.attr[1] and len(pieces) < _LONGEST_SEARCH:

@@ -99,7 +99,9 @@ class _Candidate:
             written.add(target.buffer)
         for buffer, found in slabs.items():
             found |= self.slabs.get(buffer, set())
-            if (buffer in written or buffer in self.own.writes) and (len(found) > 1 or None in found):
+            if (buffer in written or buffer in self.own.writes) and (
+                len(found) > 1 or None in found
+            ):
                 return False
         self.slabs.update(slabs)
         self.own.add(slabs, written)
@@ -140,20 +142,29 @@ class _Candidate:
     def tile_size(self, threads: int) -> int:
         grain = _GRAIN if self.cuts_rows() else 1
         # Rows need some length, and a product reads all of one operand again for every tile.
-        rereads = any(n.assignments[0].solitary and any(_slab(a, loop) is None for a in n.loads) for n, loop in self.members)
+        rereads = any(
+            n.assignments[0].solitary and any(_slab(a, loop) is None for a in n.loads)
+            for n, loop in self.members
+        )
         least = _SHORTEST_RUN if self.cuts_rows() else 24 if rereads else 1
         sizes = {
             buffer: prod(buffer.shape) * buffer.dtype.itemsize
             for buffer, found in self.slabs.items()
             if all(isinstance(slab, tuple) for slab in found)
         }
-        at_once = max(sum(sizes.get(b, 0) for b in set.union(*buffers_of(n))) for n, _ in self.members)
+        at_once = max(
+            sum(sizes.get(b, 0) for b in set.union(*buffers_of(n))) for n, _ in self.members
+        )
         reused = min(sum(sizes.values()), 2 * at_once) if len(self.members) > 1 else at_once // 4
         count = threads * ceil(min(max(reused / _TILE_BYTES, 1), _MOST_TILES) / threads)
         count = max(min(count, self.extent // least // threads * threads), threads)
         size = ceil(self.extent / count / grain) * grain
         # Equal tiles need no loop of open extent.
-        even = [n for n in range(size, size * 3 // 4, -1) if self.extent % n == 0 and n % min(grain, 8) == 0]
+        even = [
+            n
+            for n in range(size, size * 3 // 4, -1)
+            if self.extent % n == 0 and n % min(grain, 8) == 0
+        ]
         return next((n for n in even if self.extent // n % threads == 0 or count > 16), size)
 
     def score(self, threads: int) -> float:
@@ -164,7 +175,9 @@ class _Candidate:
 
 
 def _innermost(buffer: Buffer) -> int:
-    return next((axis for axis in reversed(buffer.axes_outermost_first()) if buffer.shape[axis] > 1), -1)
+    return next(
+        (axis for axis in reversed(buffer.axes_outermost_first()) if buffer.shape[axis] > 1), -1
+    )
 
 
 def tile(steps: Sequence[Nest | ForeignCall], threads: int) -> list[Step]:
@@ -186,7 +199,12 @@ def tile(steps: Sequence[Nest | ForeignCall], threads: int) -> list[Step]:
         for _ in range(len(best.members) + len(best.before) + len(best.after) - 1):
             pending.popleft()
         group = Group(best.members, best.extent, best.tile_size(threads), {})
-        finishes = [_finish(group, s) for nest, _ in best.members for s in nest.stores if _is_first_partial(group, best, s)]
+        finishes = [
+            _finish(group, s)
+            for nest, _ in best.members
+            for s in nest.stores
+            if _is_first_partial(group, best, s)
+        ]
         pending.extendleft(reversed([*best.before, group, *finishes, *best.after]))
         found.append((group, best))
     _shrink_private_buffers(done, found)
@@ -213,7 +231,9 @@ def _finish(group: Group, statement: Any) -> Nest:
     return nest
 
 
-def _shrink_private_buffers(steps: Sequence[Step], groups: Sequence[tuple[Group, _Candidate]]) -> None:
+def _shrink_private_buffers(
+    steps: Sequence[Step], groups: Sequence[tuple[Group, _Candidate]]
+) -> None:
     """Move what only one group touches into its threads' scratch space, a tile at a time."""
     users: dict[Buffer, int] = {}
     for step in steps if groups else ():

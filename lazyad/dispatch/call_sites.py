@@ -1,36 +1,14 @@
-"""Whose code is running, and what it does with an attribute that it looks up."""
+"""What a piece of code does with each attribute that it looks up."""
 
 import dis
-import os
-import sysconfig
-from functools import cache
 from types import CodeType
 from typing import Any
 
-from lazyad.graph.state import Scope
-
-_NOT_USERS = (
-    sysconfig.get_path("stdlib") + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    "<frozen",
-    "<lazyad",
-)
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _CACHE_SIZE = 4096
 #: By offset: the attribute's name, and whether it is called on the spot or given to isinstance.
 Loads = dict[int, tuple[str, bool]]
 _loads: dict[int, tuple[CodeType, Loads]] = {}
-
-
-@cache
-def is_installed(file: str) -> bool:
-    return file.startswith(_NOT_USERS) or "site-packages" in file or "dist-packages" in file
-
-
-def is_users(file: str, namespace: dict[str, object], scope: Scope) -> bool:
-    if not is_installed(file):
-        return True
-    return bool(scope.packages) and str(namespace.get("__name__")).split(".")[0] in scope.packages
 
 
 def attribute_loads(code: CodeType) -> Loads:

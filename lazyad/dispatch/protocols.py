@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.graph.handles import ArrayNode, UnknownShapeError, extends
+from lazyad.graph.handles import ArrayNode, CachedNode, UnknownShapeError, extends
 from lazyad.graph.operators import Broadcasted, Method
 from lazyad.graph.record import apply, read, unpack
 from lazyad.graph.sweep import whole
@@ -47,7 +47,9 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     if function not in INTERCEPTS:
         return _without_rule(function, _full_name(function), args, kwargs)
     replacement, count = INTERCEPTS[function]
-    return _replaced(function, replacement, [*map(as_array, args[:count]), *args[count:]], kwargs)
+    if count != 1 or not args or type(args[0]) is not CachedNode:
+        args = [*map(as_array, args[:count]), *args[count:]]
+    return _replaced(function, replacement, args, kwargs)
 
 
 def _replaced(
@@ -140,7 +142,9 @@ def call_ufunc(ufunc: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         return call_function(ufunc, inputs, options)
     operands = [as_operand(operand) for operand in inputs]
     if (dtype := options.pop("dtype", None)) is not None:
-        ufunc(*(np.ones((1, 1), np.result_type(x)) for x in operands), dtype=dtype)  # NumPy's checks
+        ufunc(
+            *(np.ones((1, 1), np.result_type(x)) for x in operands), dtype=dtype
+        )  # NumPy's checks
         operands = [cast(x, dtype) if np.dtype(dtype).kind != "b" else x for x in operands]
     if options.pop("where", True) is not True:
         options["where (without out)"] = None
@@ -177,7 +181,12 @@ class _Protocols:
         if method != "__call__":
             return _call_ufunc_method(ufunc, method, inputs, kwargs)
         operator = UFUNCS.get(ufunc)
-        if operator is None or kwargs or type(inputs[0]) in SEQUENCES or type(inputs[-1]) in SEQUENCES:
+        if (
+            operator is None
+            or kwargs
+            or type(inputs[0]) in SEQUENCES
+            or type(inputs[-1]) in SEQUENCES
+        ):
             return call_ufunc(ufunc, inputs, kwargs)
         return apply(operator, inputs)
 

@@ -16,12 +16,17 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.dispatch.call_sites import attribute_loads, is_installed, is_users
+from lazyad.dispatch.call_sites import attribute_loads
 from lazyad.dispatch.stand_ins import AT_CALLS, FOR_USERS, with_lists
+from lazyad.errors import is_installed
 from lazyad.graph.state import Scope, local
 from lazyad.ops.declare import INTERCEPTS, UFUNCS
 
 Namespace = dict[str, Any]
+
+
+def package_of(namespace: Namespace) -> str:
+    return str(namespace.get("__name__")).split(".")[0]
 
 
 def _switch(module: ModuleType, name: str) -> property:
@@ -36,7 +41,9 @@ def _switch(module: ModuleType, name: str) -> property:
             return current
         frame = sys._getframe(1)
         code = frame.f_code
-        if not is_users(code.co_filename, frame.f_globals, scope):
+        if is_installed(code.co_filename) and not (
+            scope.packages and package_of(frame.f_globals) in scope.packages
+        ):
             return original
         loaded, is_called = attribute_loads(code).get(frame.f_lasti, ("", False))
         if loaded != name:  # the lookup comes from C code, which has no frame and needs real arrays
@@ -85,9 +92,10 @@ class _Swaps:
                     module.__class__ = scoped
             if self.module_count != len(sys.modules):
                 self._find_user_modules()
-            self._swap_imports(namespace)
-            for other in self.user_modules:
-                self._swap_imports(other)
+            for other in (namespace, *self.user_modules):
+                size, names = self.imported.get(id(other), (-1, ()))
+                if names or size != len(other):
+                    self._swap_imports(other)
 
     def exit(self) -> None:
         with self.lock:
@@ -137,13 +145,13 @@ class Entered(ContextDecorator):
 
     def __enter__(self) -> None:
         state, namespace = local.state, self.namespace
-        package = str(namespace.get("__name__")).split(".")[0]
-        if package in ("numpy", "lazyad"):
-            namespace = {}
         self.outer.append(state.scope)
         state.scope = state.scope or Scope()
         if is_installed(namespace.get("__file__") or ""):
-            state.scope.packages.add(package)
+            if package_of(namespace) in ("numpy", "lazyad"):
+                namespace = {}
+            else:
+                state.scope.packages.add(package_of(namespace))
         _swaps.enter(namespace)
 
     def __exit__(self, *exception: object) -> None:
@@ -159,7 +167,9 @@ def around(function: Callable[..., Any]) -> Entered:
     while isinstance(function, partial):
         function = function.func
     function = getattr(function, "__wrapped__", function)
-    return Entered(getattr(function, "__globals__", None) or getattr(function.__call__, "__globals__", {}))  # type: ignore[operator]
+    return Entered(
+        getattr(function, "__globals__", None) or getattr(function.__call__, "__globals__", {})
+    )  # type: ignore[operator]
 
 
 def trace() -> Entered:

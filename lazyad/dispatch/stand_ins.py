@@ -106,7 +106,9 @@ def _converter(original: Function, defaults: Any) -> Function:
             return _converted(*args, **{**defaults, **kwargs})
         result = original(*args, **kwargs)
         is_new = type(data) in (*SEQUENCES, float, int, range) or defaults.get("copy")
-        return _as_buffer(result) if is_new and result is not data and result.flags.owndata else result
+        return (
+            _as_buffer(result) if is_new and result is not data and result.flags.owndata else result
+        )
 
     return convert
 
@@ -194,7 +196,9 @@ def _special(name: str) -> Callable[[], Function]:
 
 def _fsum(numbers: Any) -> Any:
     numbers = list(numbers)
-    return np.sum(cast(as_array(numbers), float)).item() if holds_node(numbers) else math.fsum(numbers)
+    return (
+        np.sum(cast(as_array(numbers), float)).item() if holds_node(numbers) else math.fsum(numbers)
+    )
 
 
 def with_lists(function: Function, /, *args: Any, **kwargs: Any) -> Any:

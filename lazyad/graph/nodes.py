@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from lazyad.errors import Location
 from lazyad.graph.arrays import PYTHON_NUMBERS, AbstractNode
@@ -69,6 +70,7 @@ class Node(AbstractNode):
     is_guard = False
     #: What repeated calls of `forward` and `backward` on this node have prepared.
     replay: Any = None
+    visited = 0
     #: The compiled replays that stand in for this node's cache.
     runs: tuple[Any, ...] = ()
 
@@ -96,7 +98,9 @@ def leaf(output: Any, source: Source | None = None, active: int = 0) -> Node:
     node.inputs = node.guards = ()
     node.params = NO_PARAMS
     node.output = output
-    node.shape, node.dtype = describe(output)
+    node.shape, node.dtype = (
+        (output.shape, output.dtype) if type(output) is ndarray else describe(output)
+    )
     node.active = active
     node.spare = False
     node.serial = node.computed = node.checked = tick()

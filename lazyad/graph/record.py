@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 from weakref import ref
 
-from numpy import generic
+from numpy import dtype, generic
 
 from lazyad.errors import user_location
 from lazyad.graph import guards
@@ -16,9 +16,10 @@ from lazyad.graph.handles import ArrayNode, CachedNode, PythonFloat, wrap
 from lazyad.graph.ledger import ledger, tick
 from lazyad.graph.nodes import NO_PARAMS, Node, describe, leaf
 from lazyad.graph.operators import Method, Operator
-from lazyad.graph.state import local
+from lazyad.graph.state import Scope, local
 
 _new = object.__new__
+_EXACT_DTYPES = frozenset(type(dtype(letter)) for letter in "?bBhHiIlLqQ")
 _number = lru_cache(maxsize=1024, typed=True)(leaf)
 
 
@@ -36,7 +37,6 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     """Record a call, compute it unless that is put off, and return the result as an array."""
     state = local.state
     ready = not state.lazy
-    keeps_buffer = operator.partial
     inputs, values = [], []
     sources = active = 0
     for arg in args:
@@ -44,11 +44,11 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
             parent = arg.node
             sources |= parent.sources
             active |= parent.active
-            if parent.spare and not keeps_buffer:
+            if parent.spare and (inputs or not operator.partial):
                 parent.spare = False
             if (
                 parent.checked < ledger.last_change
-                or parent.sources & ledger.exposed
+                or (ledger.exposed and parent.sources & ledger.exposed)
                 or parent.output is None
             ):
                 if ready and parent.computed:
@@ -56,8 +56,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
                 elif parent.sources:
                     ready = False
         else:
-            parent = capture(arg)
-        keeps_buffer = False
+            parent = _number(arg) if type(arg) is float and arg else capture(arg)
         inputs.append(parent)
         values.append(parent.output)
 
@@ -67,32 +66,25 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     node.params = params
     node.guards = ()
     node.spare = operator.in_place
+    node.sources = sources = sources & ledger.live
     scope = state.scope
-    sources &= ledger.live
-    if sources:
-        if sources & ledger.guarded and not (scope and scope.sealed):
-            node.guards = guards.binding(sources)
-        if scope is not None:
-            node.guards += scope.guards
-            if errors_are_raised():
-                scope.obstacle = "it asks np.errstate for exceptions, which only NumPy can raise"
-        for guard in node.guards:
-            sources |= guard.sources
-    node.sources = sources
+    if sources and (ledger.guarded or (scope is not None and (scope.guards or scope.sealed))):
+        _bind(node, scope)
 
     if ready or not sources:
         try:
-            if operator.partial:
-                output = run_partial(node, values)
-            elif params:
-                output = operator.forward(*values, **params)
-            else:
+            if params is NO_PARAMS:
                 output = operator.forward(*values)
+            elif operator.partial:
+                output = run_partial(node, values)
+            else:
+                output = operator.forward(*values, **params)
         except Exception:
             _guard_failure(node)
             raise
         try:
-            node.shape, node.dtype = output.shape, output.dtype
+            node.shape = output.shape
+            node.dtype = output.dtype
         except AttributeError:
             node.shape, node.dtype = describe(output)
         node.output = output
@@ -112,9 +104,10 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
         node.operator, node.inputs, node.params, active = None, (), NO_PARAMS, 0
     elif not operator.trusted:
         node.location = user_location()
-    if active and (not operator.differentiable or getattr(node.dtype, "kind", "f") in "biu"):
-        active = 0
-    node.active = active & state.allowed & ledger.live
+    if operator.differentiable and type(node.dtype) not in _EXACT_DTYPES:
+        node.active = active & state.allowed & ledger.live
+    else:
+        node.active = 0
 
     handle = _new(PythonFloat if type(output) is float else CachedNode)
     handle.node = node
@@ -123,11 +116,23 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     return handle
 
 
+def _bind(node: Node, scope: Scope | None) -> None:
+    """Put a new node under the guards that are in force."""
+    if scope is None or not scope.sealed:
+        node.guards = guards.binding(node.sources) if node.sources & ledger.guarded else ()
+    elif errors_are_raised():
+        scope.obstacle = "it asks np.errstate for exceptions, which only NumPy can raise"
+    if scope is not None:
+        node.guards += scope.guards
+    for guard in node.guards:
+        node.sources |= guard.sources
+
+
 def call(operator: Operator, *args: Any, **params: Any) -> Any:
     """Apply an operator to nodes or to plain arrays, whichever it is given."""
     for arg in args:
         if isinstance(arg, ArrayNode):
-            return apply(operator, args, params)
+            return apply(operator, args, params or NO_PARAMS)
     return operator.forward(*args, **params)
 
 

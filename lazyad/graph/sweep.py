@@ -1,9 +1,10 @@
 """The backward sweep. On arrays it is eager mode's gradient; on nodes it records that gradient."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from heapq import heappop, heappush
 from itertools import zip_longest
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,12 @@ from lazyad.graph.arrays import (
 )
 from lazyad.graph.handles import ArrayNode, as_gradient, wrap
 from lazyad.graph.ledger import Source
-from lazyad.graph.nodes import Node, leaf
+from lazyad.graph.nodes import NO_PARAMS, Node, leaf
 from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.record import PICK, apply, capture, unpack
 from lazyad.graph.state import local, modes
+
+_output_of = attrgetter("output")
 
 
 class Structured:
@@ -31,7 +34,7 @@ class Structured:
 
     __slots__ = ()
 
-    def add_to(self, total: Any, target: Node, *, owned: bool, grad_owned: bool) -> Any:
+    def add_to(self, total: Any, target: Node, owned: bool, grad_owned: bool) -> Any:
         """Return `total` (None for zero) plus this gradient, in an array that nothing else uses.
 
         `total` may be overwritten if it is `owned`, and the rule's incoming one if `grad_owned`.
@@ -43,7 +46,7 @@ class _OfOneOutput(Structured):
     def __init__(self, grad: Any, position: int) -> None:
         self.grad, self.position = grad, position
 
-    def add_to(self, total: Any, target: Node, *, owned: bool, grad_owned: bool) -> Any:
+    def add_to(self, total: Any, target: Node, owned: bool, grad_owned: bool) -> Any:
         grads = list(total or [None] * len(target.shape))
         earlier = grads[self.position]
         grads[self.position] = self.grad if earlier is None else earlier + self.grad
@@ -51,6 +54,11 @@ class _OfOneOutput(Structured):
 
 
 PICK.rules = (lambda g, y, outputs, position: _OfOneOutput(g, position),)
+
+
+def passed_on(grad: Any, *_: Any, **__: Any) -> Any:
+    """The rule of an input whose derivative is 1."""
+    return grad
 
 
 def zeros_for(node: Node) -> Any:
@@ -63,6 +71,8 @@ def fit(grad: Any, target: Node) -> Any:
     if grad.shape != shape:
         if not shape:
             grad = np.add.reduce(grad, None)
+        elif grad.shape[1:] == shape:
+            grad = np.add.reduce(grad, 0)
         else:
             extra = len(grad.shape) - len(shape)
             axes = [i for i, n in enumerate(grad.shape) if i < extra or shape[i - extra] != n]
@@ -72,12 +82,13 @@ def fit(grad: Any, target: Node) -> Any:
     return grad
 
 
+@np.errstate(all="ignore")  # a rule may meet 0/0 in a branch that is then discarded
 def sweep(
     seeds: Mapping[Node, Any],
     level: int,
     *,
     on_nodes: bool = False,
-    stop_at: Sequence[Node] = (),
+    stop_at: Container[Node] = (),
     keep_all: bool = False,
 ) -> dict[Node, Any]:
     """Carry seeds back through fresh caches; return the gradients at the leaves and `stop_at`.
@@ -85,71 +96,72 @@ def sweep(
     The results are the caller's to change, unless they are nodes.
     """
     grads = {}
-    queue: list[tuple[int, Node]] = []
+    # Serial numbers, negated for the heap, compare faster than tuples would.
+    queue: list[int] = []
+    waiting: dict[int, Node] = {}
     for root, seed in seeds.items():
         if root.active & level:
             seed = _conjugated(seed)
             grads[root] = wrap(capture(seed)) if on_nodes and _is_plain(seed) else seed
-            heappush(queue, (-root.serial, root))
-    ends = set(stop_at)
+            waiting[-root.serial] = root
+            heappush(queue, -root.serial)
     owned: set[Node] = set()
     results = {}
-    # A rule may meet 0/0 in a branch that is then discarded.
-    with np.errstate(all="ignore"):
-        while queue:
-            node = heappop(queue)[1]
-            grad = grads.pop(node)
-            is_owned = node in owned
-            operator = node.operator
-            if operator is None or node in ends:
-                results[node] = _finished(grad, is_owned)
+    while queue:
+        node = waiting.pop(heappop(queue))
+        grad = grads.pop(node)
+        operator, inputs = node.operator, node.inputs
+        if operator is None or (operator is IDENTITY and node in stop_at):
+            results[node] = _finished(grad, node in owned)
+            continue
+        if keep_all and type(grad) is not tuple:
+            results[node] = _finished(grad, owned=False)
+        if on_nodes:
+            output, values = _operand(node), tuple(map(_operand, inputs))
+        else:
+            output, values = node.output, tuple(map(_output_of, inputs))
+        if operator.trusted and operator.joint_rule is None:
+            parts, rules, params = None, operator.rules, node.params
+        else:
+            wanted = [bool(parent.active & level) for parent in inputs]
+            parts = input_gradients(node, wanted, grad, output, values)
+        # The first input comes last, since a write's rule reuses the incoming gradient for it.
+        position = len(inputs)
+        while position:
+            position -= 1
+            parent = inputs[position]
+            if not parent.active & level:
                 continue
-            if keep_all and type(grad) is not tuple:
-                results[node] = _finished(grad, owned=False)
-            inputs = node.inputs
-            if on_nodes:
-                output, values = _operand(node), [_operand(parent) for parent in inputs]
+            if parts is not None:
+                part = parts[position]
+            elif (rule := rules[position]) is passed_on:
+                part = grad
+            elif rule is None:
+                continue
+            elif params is NO_PARAMS:
+                part = rule(grad, output, *values)
             else:
-                output, values = node.output, [parent.output for parent in inputs]
-            if operator.trusted and operator.joint_rule is None:
-                parts = None
+                part = rule(grad, output, *values, **params)
+            if part is None:
+                continue
+            total = grads.get(parent)
+            if total is None:
+                waiting[key := -parent.serial] = parent
+                heappush(queue, key)
+            if isinstance(part, Structured):
+                total = part.add_to(total, parent, parent in owned, node in owned)
+                owned.add(parent)
             else:
-                wanted = [bool(parent.active & level) for parent in inputs]
-                parts = input_gradients(node, wanted, grad, output, values)
-            position = len(inputs)
-            # The first input comes last, since a write's rule reuses the incoming gradient for it.
-            while position:
-                position -= 1
-                parent = inputs[position]
-                if not parent.active & level:
-                    continue
-                if parts is not None:
-                    part = parts[position]
-                elif (rule := operator.rules[position]) is None:
-                    continue
-                elif node.params:
-                    part = rule(grad, output, *values, **node.params)
-                else:
-                    part = rule(grad, output, *values)
-                if part is None:
-                    continue
-                total = grads.get(parent)
+                if part.shape != parent.shape or part.dtype is not parent.dtype:
+                    part = fit(part, parent)
                 if total is None:
-                    heappush(queue, (-parent.serial, parent))
-                if isinstance(part, Structured):
-                    total = part.add_to(total, parent, owned=parent in owned, grad_owned=is_owned)
-                    owned.add(parent)
+                    total = part
+                elif type(total) is ndarray and not on_nodes and parent in owned:
+                    total += part
                 else:
-                    if part.shape != parent.shape or part.dtype != parent.dtype:
-                        part = fit(part, parent)
-                    if total is None:
-                        total = part
-                    elif type(total) is ndarray and not on_nodes and parent in owned:
-                        total += part
-                    else:
-                        total = total + part
-                        owned.add(parent)
-                grads[parent] = total
+                    total = total + part
+                    owned.add(parent)
+            grads[parent] = total
     return results
 
 
@@ -165,7 +177,7 @@ def _finished(grad: Any, owned: bool) -> Any:
     grad = _conjugated(grad)
     if isinstance(grad, ArrayNode) or (owned and type(grad) is ndarray):
         return grad
-    return namespace(grad).asarray(grad, copy=True)
+    return np.array(grad)
 
 
 def _operand(node: Node) -> Any:
@@ -183,8 +195,10 @@ def dense_gradients(node: Node, grad: Any) -> tuple[Any, ...]:
     found = []
     for parent, is_wanted, part in zip_longest(node.inputs, wanted, parts):
         if isinstance(part, Structured):
-            part = part.add_to(None, parent, owned=False, grad_owned=False)
-        found.append(_finished(fit(part, parent), False) if is_wanted and part is not None else None)
+            part = part.add_to(None, parent, False, False)
+        found.append(
+            _finished(fit(part, parent), False) if is_wanted and part is not None else None
+        )
     return tuple(found)
 
 
@@ -294,7 +308,7 @@ def whole(function: Any) -> Operator:
                 if seed is not None and isinstance(array, ArrayNode):
                     seeds[array.node] = _conjugated(seed) + seeds.get(array.node, 0)
             on_nodes = not all(map(_is_plain, args))
-            found = sweep(seeds, source.bit, on_nodes=on_nodes, stop_at=ends)
+            found = sweep(seeds, source.bit, on_nodes=on_nodes, stop_at=set(ends))
         finally:
             source.close()
         return tuple(_conjugated(found[end]) if end in found else None for end in ends)
@@ -310,7 +324,7 @@ def identity(x: Any) -> Any:
 
 IDENTITY = Method(identity)
 IDENTITY.forward, IDENTITY.family, IDENTITY.trusted = identity, "identity", True
-IDENTITY.rules = (lambda g, y, x: g,)
+IDENTITY.rules = (passed_on,)
 IDENTITY.infer = lambda x: (x.shape, x.dtype)
 
 

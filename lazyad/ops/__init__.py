@@ -14,6 +14,7 @@ from lazyad.ops import (
     products,
     reductions,
     selection,
+    sets,
     statistics,
 )
 
@@ -31,5 +32,6 @@ __all__ = [
     "products",
     "reductions",
     "selection",
+    "sets",
     "statistics",
 ]

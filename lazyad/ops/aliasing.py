@@ -6,6 +6,7 @@ the base's strides, so that NumPy itself works out which elements are meant.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -49,7 +50,11 @@ class View(CachedNode):
     @property
     def node(self) -> Node:  # type: ignore[override]
         if self.base.node is not self.seen:
-            with modes(allowed=self.allowed):
+            with (
+                nullcontext()
+                if self.allowed == local.state.allowed
+                else modes(allowed=self.allowed)
+            ):
                 self.cached = _read_again(self)
             self.cached.handle, self.seen = ref(self), self.base.node
         return self.cached
@@ -83,7 +88,7 @@ def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[
     view.layout = view.seen = None
     if base.layout is not None and not scalars:
         # The base is being written to, and this view may never be read.
-        layout = operator.forward(_dense_layout(x), **params)
+        layout = operator.forward(base.layout if x is base else _dense_layout(x), **params)
         if type(layout) is ndarray:
             view.layout = layout
             return view
@@ -94,7 +99,7 @@ def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[
     if not isinstance(result, ArrayNode):
         return result
     node = result.node
-    if node.shape == () and is_scalar(node) or is_scalar(base.node):
+    if (node.shape == () and is_scalar(node)) or is_scalar(base.node):
         return result
     view.cached, view.seen, node.handle = node, base.node, ref(view)
     return view
@@ -238,7 +243,10 @@ def overwrite(x: ArrayNode, fresh: Any) -> None:
     """Replace all of `x` with a result of its shape, which nothing else refers to."""
     if type(x) is CachedNode and type(fresh) is CachedNode and x.layout is None:
         old, new = x.node.output, fresh.node.output
-        if type(old) is type(new) is ndarray and (old.dtype, old.strides) == (new.dtype, new.strides):
+        if type(old) is type(new) is ndarray and (old.dtype, old.strides) == (
+            new.dtype,
+            new.strides,
+        ):
             return _point_at(x, fresh.node)
     return write(x, (...,), (), fresh)
 

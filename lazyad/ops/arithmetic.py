@@ -7,19 +7,16 @@ import numpy as np
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric
 from lazyad.graph.operators import Method
 from lazyad.graph.record import call
+from lazyad.graph.sweep import passed_on
 from lazyad.ops.chain import over, times
 from lazyad.ops.declare import arr, broadcasting, elementwise, implements, sample
-
-
-def _passed(g: Any, *_: Any, **__: Any) -> Any:
-    return g
 
 
 def _astype(x: Any, *, dtype: Any) -> Any:
     return (np.array(x)[()] if type(x) in PYTHON_NUMBERS else x).astype(dtype)
 
 
-ASTYPE = broadcasting(np.astype, _passed, trait=Method, forward=_astype)
+ASTYPE = broadcasting(np.astype, passed_on, trait=Method, forward=_astype)
 
 
 @implements(np.astype, samples=[sample(arr(3, 4), complex), sample(arr(3, 4), int)])
@@ -33,10 +30,10 @@ def cast(x: Any, dtype: Any) -> Any:
     return call(ASTYPE, x, dtype=np.dtype(dtype)) if getattr(x, "dtype", None) != dtype else x
 
 
-elementwise(np.positive, "real", _passed)
+elementwise(np.positive, "real", passed_on)
 elementwise(np.negative, "real", lambda g, y, x: -g)
-elementwise(np.add, "real real", lambda g, y, a, b: g, lambda g, y, a, b: g)
-elementwise(np.subtract, "real real", lambda g, y, a, b: g, lambda g, y, a, b: -g)
+elementwise(np.add, "real real", passed_on, passed_on)
+elementwise(np.subtract, "real real", passed_on, lambda g, y, a, b: -g)
 elementwise(
     np.multiply, "real real", lambda g, y, a, b: times(g, b), lambda g, y, a, b: times(g, a)
 )
@@ -45,21 +42,21 @@ elementwise(
 )
 elementwise(np.square, "real", lambda g, y, x: times(g, x + x), expansion=lambda x: x * x)
 elementwise(np.reciprocal, "real", lambda g, y, x: -times(g, y * y), expansion=lambda x: 1 / x)
-elementwise(np.remainder, "real positive", _passed, lambda g, y, a, b: -times(g, a // b))
-elementwise(np.fmod, "real positive", _passed, lambda g, y, a, b: times(g, np.rint((y - a) / b)))
+elementwise(np.remainder, "real positive", passed_on, lambda g, y, a, b: -times(g, a // b))
+elementwise(np.fmod, "real positive", passed_on, lambda g, y, a, b: times(g, np.rint((y - a) / b)))
 
 
 def _power_by_base(g: Any, y: Any, a: Any, b: Any) -> Any:
     if type(b) in PYTHON_NUMBERS:
         if b == 2:
             return times(g, a + a)
-        return times(g, b * np.power(cast(a, y.dtype), b - 1)) if b else None
-    b = cast(b, y.dtype)
+        return times(g, b * np.power(cast(a, g.dtype), b - 1)) if b else None
+    b = cast(b, g.dtype)
     return times(g, b * np.power(a, np.where((a == 0) & (b == 0), 0, b - 1)))
 
 
 def _power_by_exponent(g: Any, y: Any, a: Any, b: Any) -> Any:
-    a = cast(a, y.dtype)
+    a = cast(a, g.dtype)
     return times(g, y * np.log(np.where(a == 0, 1, a)))
 
 
@@ -85,12 +82,10 @@ def _sign_rule(g: Any, y: Any, x: Any) -> Any:
 elementwise(np.absolute, "real", _absolute_rule)
 elementwise(np.fabs, "real", _absolute_rule, expansion=np.absolute)
 elementwise(np.sign, "real", _sign_rule)
-elementwise(
-    np.copysign, "real real", lambda g, y, a, b: times(g, np.sign(a) * np.sign(y)), None
-)
+elementwise(np.copysign, "real real", lambda g, y, a, b: times(g, np.sign(a) * np.sign(y)), None)
 elementwise(np.conjugate, "complex", lambda g, y, x: np.conjugate(g), expansion=lambda x: x)
 elementwise(np.heaviside, "real real", None, lambda g, y, a, b: np.where(a == 0, g, 0))
-elementwise(np.nextafter, "real real", _passed, None)
+elementwise(np.nextafter, "real real", passed_on, None)
 elementwise(np.ldexp, "real index", lambda g, y, a, b: np.ldexp(g, b), None)
 
 
@@ -137,7 +132,7 @@ WHERE = broadcasting(
     lambda g, y, condition, a, b: np.where(condition, 0, g),
     trait=Method,
 )
-REAL = broadcasting(np.real, _passed, trait=Method)
+REAL = broadcasting(np.real, passed_on, trait=Method)
 IMAG = broadcasting(np.imag, lambda g, y, x: g * -1j, trait=Method)
 
 

@@ -5,6 +5,7 @@ second derivative of `sin(x)**2` at 0 come out as 0.
 """
 
 from collections.abc import Callable
+from math import inf
 from operator import mul, truediv
 from typing import Any
 
@@ -21,9 +22,15 @@ def _absorbing(name: str, combine: Callable[[Any, Any], Any], *, both: bool) -> 
         if isinstance(g, ArrayNode) or isinstance(d, ArrayNode):
             return apply(operators[name], (g, d))
         result = combine(g, d)
+        if type(result) is not ndarray:
+            if result == result:
+                return result
         # argmax stops at the first NaN, and is the cheapest way to look for one.
-        probe = result.item(result.argmax()) if type(result) is ndarray and result.size else result
-        if type(probe) is ndarray or probe == probe:
+        elif (
+            (type(d) is float and 0 < abs(d) < inf)
+            or not result.size
+            or ((probe := result.item(result.argmax())) == probe)
+        ):
             return result
         return np.where((g == 0) | (d == 0) if both else g == 0, 0, result)[()]
 

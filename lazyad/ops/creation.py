@@ -45,7 +45,13 @@ def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None)
     samples=[sample(arr(), arr(), 5), sample(arr(3), 1.0, 4, False, True, axis=-1)],
 )
 def linspace(
-    start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, *, axis: int = 0
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    *,
+    axis: int = 0,
 ) -> Any:
     start, stop = as_operand(start), as_operand(stop)
     intervals = num - 1 if endpoint else num

@@ -80,7 +80,9 @@ def _contracted(left: Term, right: Term, needed: str, sizes: dict[str, int]) -> 
 
     def matrices(term: Term, first: str, second: str) -> Any:
         groups = [*batch, first, second]
-        return np.reshape(_ordered(term, "".join(groups)), [prod(map(sizes.__getitem__, g)) for g in groups])
+        return np.reshape(
+            _ordered(term, "".join(groups)), [prod(map(sizes.__getitem__, g)) for g in groups]
+        )
 
     labels = batch + rows + columns
     if not (inner and rows + columns):

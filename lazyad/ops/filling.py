@@ -34,7 +34,9 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     src = as_operand(src)
     dtype = src.dtype if hasattr(src, "dtype") else np.result_type(src, dst.dtype)
     if not np.can_cast(dtype, dst.dtype, casting):
-        raise TypeError(f"Cannot cast from {dtype} to {dst.dtype} according to the rule {casting!r}")
+        raise TypeError(
+            f"Cannot cast from {dtype} to {dst.dtype} according to the rule {casting!r}"
+        )
     destination(dst)[...] = src if where is True else np.where(where, cast(src, dst.dtype), dst)
 
 
@@ -54,7 +56,9 @@ def put(a: Any, ind: Any, v: Any) -> None:
         destination(a)[(ind, *reversed(coordinates))] = _cycled(v, ind.size)
 
 
-@implements(np.put_along_axis, arrays=2, samples=[sample(arr(2, 4), np.array([[3], [0]]), arr(), 1)])
+@implements(
+    np.put_along_axis, arrays=2, samples=[sample(arr(2, 4), np.array([[3], [0]]), arr(), 1)]
+)
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     destination(arr)[index_along(arr.shape, indices, axis)] = values
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from lazyad.graph.arrays import Shape, namespace, stand_in
+from lazyad.graph.arrays import Shape, stand_in
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.nodes import Node
 from lazyad.graph.record import call
@@ -60,7 +60,7 @@ def _writable(array: Any, target: Node, owned: bool) -> Any:
     if isinstance(array, ArrayNode):
         array.node.spare &= owned
         return array
-    return array if owned and type(array) is ndarray else namespace(array).asarray(array, copy=True)
+    return array if owned and type(array) is ndarray else np.array(array)
 
 
 class Scattered(Structured):
@@ -71,7 +71,7 @@ class Scattered(Structured):
     def __init__(self, grad: Any, arrays: Sequence[Any], index: Index) -> None:
         self.grad, self.arrays, self.index = grad, arrays, index
 
-    def add_to(self, total: Any, target: Node, *, owned: bool, grad_owned: bool) -> Any:
+    def add_to(self, total: Any, target: Node, owned: bool, grad_owned: bool) -> Any:
         total = _writable(total, target, owned)
         return call(ADD_AT, total, self.grad, *self.arrays, index=self.index)
 
@@ -81,7 +81,7 @@ class _Carried(Scattered):
 
     __slots__ = ()
 
-    def add_to(self, total: Any, target: Node, *, owned: bool, grad_owned: bool) -> Any:
+    def add_to(self, total: Any, target: Node, owned: bool, grad_owned: bool) -> Any:
         grad = _writable(self.grad, target, grad_owned)
         if self.index is not None:
             grad = call(SETITEM, grad, 0, *self.arrays, index=self.index)

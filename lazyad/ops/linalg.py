@@ -137,7 +137,9 @@ COFACTOR_CHANGE = primitive(
     _no_third_derivative,
     lambda g, y, a, direction: call(COFACTOR_CHANGE, a, g),
 )
-COFACTORS = primitive(cofactors, "cofactors", like_first, lambda g, y, a: call(COFACTOR_CHANGE, a, g))
+COFACTORS = primitive(
+    cofactors, "cofactors", like_first, lambda g, y, a: call(COFACTOR_CHANGE, a, g)
+)
 DET = primitive(
     np.linalg.det,
     "det",

@@ -34,13 +34,9 @@ elementwise(np.arccosh, "above_one", lambda g, y, x: over(g, np.sqrt(x - 1) * np
 elementwise(np.arctanh, "unit", lambda g, y, x: over(g, (1 - x) * (1 + x)))
 
 for _ufunc in np.deg2rad, np.radians:
-    elementwise(
-        _ufunc, "real", lambda g, y, x: g * (pi / 180), expansion=lambda x: x * (pi / 180)
-    )
+    elementwise(_ufunc, "real", lambda g, y, x: g * (pi / 180), expansion=lambda x: x * (pi / 180))
 for _ufunc in np.rad2deg, np.degrees:
-    elementwise(
-        _ufunc, "real", lambda g, y, x: g * (180 / pi), expansion=lambda x: x * (180 / pi)
-    )
+    elementwise(_ufunc, "real", lambda g, y, x: g * (180 / pi), expansion=lambda x: x * (180 / pi))
 
 
 def _over_squared_radius(g: Any, side: Any, a: Any, b: Any) -> Any:

@@ -59,7 +59,9 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 @implements(np.nan_to_num, samples=[sample(arr(3, 4, domain="gaps"), nan=2.0)])
 def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     if x.dtype.kind == "c":
-        parts = [nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)]
+        parts = [
+            nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)
+        ]
         return parts[0] + 1j * parts[1]
     if x.dtype.kind != "f":
         return np.copy(x)[()]

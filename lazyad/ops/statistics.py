@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import arr, implements, sample
+from lazyad.ops.declare import INTERCEPTS, arr, implements, sample
 from lazyad.ops.reductions import MASK, axes_of
 
 _SAMPLES = [sample(arr(3, 4)), sample(arr(2, 3, 4), (0, -1), keepdims=True)]
@@ -32,6 +32,10 @@ def squared_magnitude(x: Any) -> Any:
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
 ) -> Any:
+    if dtype is None and where is True and a.dtype.char in "fd":
+        return INTERCEPTS[np.sum].function(a, axis, keepdims=keepdims) / _count(
+            a, axis, keepdims, where
+        )
     if dtype is None and a.dtype == np.float16:
         return cast(mean(a, axis, np.float32, keepdims=keepdims, where=where), np.float16)
     if dtype is None and a.dtype.kind in "biu":

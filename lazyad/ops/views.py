@@ -65,7 +65,7 @@ def as_shape(shape: Any) -> Shape:
 
 def spread(g: Any, shape: Shape) -> Any:
     """Broadcast a gradient; np.broadcast_to costs more than filling a small array."""
-    if type(g) is not ndarray and not isinstance(g, np.generic) or prod(shape) > _CHEAPER_TO_FILL:
+    if (type(g) is not ndarray and not isinstance(g, np.generic)) or prod(shape) > _CHEAPER_TO_FILL:
         return np.broadcast_to(g, shape)
     result = np.empty(shape, g.dtype)
     result[...] = g
@@ -109,9 +109,7 @@ def _is_fortran(a: Any, order: str) -> bool:
     return order == "F" or (order == "A" and layout_of(a).flags.fnc)
 
 
-@implements(
-    np.reshape, samples=[sample(arr(3, 4), (2, -1)), sample(arr(3, 4), (2, 6), order="F")]
-)
+@implements(np.reshape, samples=[sample(arr(3, 4), (2, -1)), sample(arr(3, 4), (2, 6), order="F")])
 def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
     shape = as_shape(shape)
     if order != "C" and _is_fortran(a, order):

@@ -39,7 +39,9 @@ class Loans:
         found = [(given, array) for given, array, node in self.loans if array.node is not node]
         for given, array in found:
             for other, other_array, _ in self.loans:
-                if other_array is not array and np.shares_memory(layout_of(given), layout_of(other)):
+                if other_array is not array and np.shares_memory(
+                    layout_of(given), layout_of(other)
+                ):
                     raise ReadOnlyError(
                         located(
                             "the function writes to an argument that overlaps another argument",

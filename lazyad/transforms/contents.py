@@ -33,14 +33,21 @@ def unchanged_test(thing: Any) -> Callable[[Any], bool] | None:
         return lambda now: same_bits(now.data, data) and same_bits(now.mask, mask)
     if not isinstance(thing, ndarray | bytearray | memoryview | standard_array.array):
         return None
-    if isinstance(thing, ndarray) and thing.nbytes >= _WORTH_COMPILING and thing.dtype.kind in "fiubc" and thing.flags.forc:
+    if (
+        isinstance(thing, ndarray)
+        and thing.nbytes >= _WORTH_COMPILING
+        and thing.dtype.kind in "fiubc"
+        and thing.flags.forc
+    ):
         return _native_test(thing)
     snapshot = np.array(thing)
     if not isinstance(thing, ndarray):
         return lambda now: same_bits(now, snapshot)
     shape, dtype, raw = snapshot.shape, snapshot.dtype, snapshot.tobytes()
     # The snapshot keeps the items of an object array alive, so that their addresses stay theirs.
-    return lambda now, _=snapshot: now.shape == shape and now.dtype == dtype and now.tobytes() == raw  # type: ignore[misc]
+    return lambda now, _=snapshot: (
+        now.shape == shape and now.dtype == dtype and now.tobytes() == raw
+    )  # type: ignore[misc]
 
 
 def _native_test(array: Any) -> Callable[[Any], bool]:
@@ -55,4 +62,6 @@ def _native_test(array: Any) -> Callable[[Any], bool]:
     with modes(scope=scope, lazy=False):
         read(wrap(node))
     plan = Plan([node], [node.output], [], ancestors(scope.guards))
-    return lambda now: (now.shape, now.strides, now.dtype) == outline and plan(words_of(now)) is not None
+    return lambda now: (
+        (now.shape, now.strides, now.dtype) == outline and plan(words_of(now)) is not None
+    )

@@ -1,7 +1,7 @@
 """Reverse-mode derivatives of scalar functions."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cache, wraps
 from operator import index as as_int
 from typing import Any
 
@@ -36,11 +36,7 @@ def value_and_grad(
 
     @wraps(fun)
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        level = Source(may_share=False)
-        try:
-            value, grads = _differentiate(fun, positions, has_aux, level, list(args), kwargs)
-        finally:
-            level.close()
+        value, grads = _differentiate(fun, positions, has_aux, list(args), kwargs)
         return value, grads if several else grads[0]
 
     return value_and_gradient
@@ -58,8 +54,9 @@ def grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False)
     return gradient
 
 
-def _checked_positions(positions: Sequence[int], count: int) -> list[int]:
-    if not all(-count <= position < count for position in positions):
+@cache
+def _checked_positions(positions: tuple[int, ...], count: int) -> list[int]:
+    if positions and not -count <= min(positions) <= max(positions) < count:
         raise TypeError(f"argnums is {positions}, but {count} positional arguments were given")
     found = [position % count for position in positions]
     if len(set(found)) < len(found):
@@ -78,23 +75,23 @@ def _borrowed(data: Any, loans: Loans) -> Any:
 
 def _differentiate(
     fun: Function,
-    positions: Sequence[int],
+    argnums: tuple[int, ...],
     has_aux: bool,
-    level: Source,
     args: list[Any],
     kwargs: dict[str, Any],
 ) -> tuple[Any, tuple[Any, ...]]:
-    positions = _checked_positions(positions, len(args))
-    state, loans, started = local.state, Loans(), tick()
+    positions = _checked_positions(argnums, len(args))
+    state, level, loans, started = local.state, Source(may_share=False), Loans(), tick()
     before = state.lazy, state.allowed
     state.lazy, state.allowed = False, state.allowed | level.bit
     try:
-        primals, outline = flatten(tuple(args[position] for position in positions))
+        primals, outline = flatten(tuple([args[position] for position in positions]))
         arrays = [loans.add(primal, _input(primal, level)) for primal in primals]
-        inputs = [array.node for array in arrays]
-        chosen = dict(zip(positions, unflatten(outline, arrays), strict=True))
+        inputs = dict.fromkeys([array.node for array in arrays])
+        chosen = dict(zip(positions, unflatten(outline, arrays)))
         args = [chosen[i] if i in chosen else _borrowed(arg, loans) for i, arg in enumerate(args)]
-        kwargs = {name: _borrowed(arg, loans) for name, arg in kwargs.items()}
+        for name, arg in kwargs.items():
+            kwargs[name] = _borrowed(arg, loans)
         with around(fun):
             result = fun(*args, **kwargs)
         loans.written()
@@ -113,11 +110,11 @@ def _differentiate(
         grads = [_gradient(found.get(node), node) for node in inputs]
     finally:
         state.lazy, state.allowed = before
+        level.close()
 
     def outside(item: Any) -> Any:
         return item if isinstance(item, ArrayNode) and item.node.sources & others else plain(item)
 
-    level.close()
     results = outside(value), tree_map(outside, aux) if has_aux else None
     if on_nodes or has_aux:
         grads = list(map(outside, grads))
@@ -138,7 +135,7 @@ def _split(result: Any) -> Any:
 
 
 def _scalar_node(value: Any) -> Node:
-    if isinstance(value, ArrayNode | np.generic | ndarray | float | int):
+    if isinstance(value, (ArrayNode, np.generic, ndarray, float, int)):
         node = node_of(value if type(value) is not int else float(value))
         if node.shape == () and node.dtype.kind == "f":
             return node

@@ -61,10 +61,14 @@ class _Jitted:
                 self._prefer(arguments.key, version)
                 return result
         if len(arguments.traced) > MOST_ARGUMENTS:
-            self._give_up(f"it is given over {MOST_ARGUMENTS} arrays and floats (pass lists as arrays)")
+            self._give_up(
+                f"it is given over {MOST_ARGUMENTS} arrays and floats (pass lists as arrays)"
+            )
             return self.function(*args, **kwargs)
         result, version, obstacle, may_pass = trace_call(self.function, arguments)
-        self.debt = max(self.debt - self.replays, 0) + (_RETRACE if arguments.key in self.versions else _NEW_TRACE)
+        self.debt = max(self.debt - self.replays, 0) + (
+            _RETRACE if arguments.key in self.versions else _NEW_TRACE
+        )
         self.replays = 0
         if self.debt > _CREDIT:
             self._give_up("it never settles: nearly every call has needed a new trace")
@@ -97,8 +101,13 @@ def _static_arguments(fun: Function, numbers: Any, names: Any) -> set[Any]:
     """Return the static positions and names; a parameter may be passed by either."""
     static = {*([numbers] if isinstance(numbers, int) else numbers or ())}
     static |= {*([names] if isinstance(names, str) else names or ())}
-    for position, parameter in enumerate(inspect.signature(fun).parameters.values() if static else ()):
-        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and static & {position, parameter.name}:
+    for position, parameter in enumerate(
+        inspect.signature(fun).parameters.values() if static else ()
+    ):
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and static & {
+            position,
+            parameter.name,
+        }:
             static |= {position, parameter.name}
     return static
 

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from numpy import ndarray
+
 #: None for a leaf; else the container's type, its keys or field names, and its children's outlines.
 Outline = tuple[Any, Any, tuple[Any, ...]] | None
 
@@ -29,7 +31,7 @@ def flatten(tree: Any) -> tuple[list[Any], Outline]:
 
 
 def _outline(tree: Any, leaves: list[Any]) -> Outline:
-    found = _children(tree)
+    found = None if type(tree) is ndarray else _children(tree)
     if found is None:
         leaves.append(tree)
         return None
@@ -44,7 +46,8 @@ def _build(outline: Outline, leaves: Iterator[Any]) -> Any:
     if outline is None:
         return next(leaves)
     kind, keys, children = outline
-    return container(kind, keys, [_build(child, leaves) for child in children])
+    items = [next(leaves) if child is None else _build(child, leaves) for child in children]
+    return tuple(items) if kind is tuple else container(kind, keys, items)
 
 
 def container(kind: Any, keys: Any, items: Sequence[Any]) -> Any:

@@ -46,7 +46,9 @@ class Arguments:
         keys: list[Any] = [_static_key(item) for item in self.leaves]
         for k in self.traced:
             item = self.leaves[k]
-            keys[k] = (item.shape, item.strides, item.dtype.type) if type(item) is ndarray else type(item)
+            keys[k] = (
+                (item.shape, item.strides, item.dtype.type) if type(item) is ndarray else type(item)
+            )
         self.key = self.outline, tuple(keys)
 
     def replayed_by(self, replay: Replay, written: Sequence[int]) -> Any:
@@ -58,7 +60,11 @@ class Arguments:
 
 
 def _is_traced(item: Any) -> bool:
-    return type(item) is float or isinstance(item, ndarray) or (isinstance(item, generic) and item.dtype.kind in "fiubc")
+    return (
+        type(item) is float
+        or isinstance(item, ndarray)
+        or (isinstance(item, generic) and item.dtype.kind in "fiubc")
+    )
 
 
 def _static_key(item: Any) -> Any:
@@ -115,7 +121,16 @@ _tracers: list[Any] = []
 def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
     """Run the function on nodes, and compile what it did if a replay would do the same."""
     traced = set(arguments.traced)
-    watch = Watch([function, *(item for k, item in enumerate(arguments.leaves) if k not in traced and not is_table(item))])
+    watch = Watch(
+        [
+            function,
+            *(
+                item
+                for k, item in enumerate(arguments.leaves)
+                if k not in traced and not is_table(item)
+            ),
+        ]
+    )
     level, scope, loans, started = Source(may_share=False), Scope(sealed=True), Loans(), tick()
     leaves = list(arguments.leaves)
     for k in arguments.traced:
@@ -134,18 +149,28 @@ def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
         level.close()
 
     after, after_outline = flatten((args, kwargs))
-    if after_outline != arguments.outline or not all(a is b for a, b in zip(after, leaves, strict=True)):
+    if after_outline != arguments.outline or not all(
+        a is b for a, b in zip(after, leaves, strict=True)
+    ):
         return Outcome(MISS, obstacle="it changes a list, dict or dataclass that it is given")
     for result in results:
         if not (_is_numeric(result) or isinstance(result, _IMMUTABLE)):
-            return Outcome(MISS, obstacle=f"it returns a {type(result).__name__}, which may hide arrays")
+            return Outcome(
+                MISS, obstacle=f"it returns a {type(result).__name__}, which may hide arrays"
+            )
 
     def eager_result() -> Any:
-        found = [r if isinstance(r, ArrayNode) and r.node.active & ledger.live else plain(r) for r in results]
+        found = [
+            r if isinstance(r, ArrayNode) and r.node.active & ledger.live else plain(r)
+            for r in results
+        ]
         loans.end(found, started)
         for k, contents in [(k, plain(leaves[k])) for k in written]:
             arguments.given[k][...] = contents
-            found = [arguments.given[k] if r is leaves[k] else f for r, f in zip(results, found, strict=True)]
+            found = [
+                arguments.given[k] if r is leaves[k] else f
+                for r, f in zip(results, found, strict=True)
+            ]
         return unflatten(outline, found)
 
     order = ancestors([*outputs, *scope.guards])
@@ -158,9 +183,13 @@ def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
         return Outcome(eager_result(), None, obstacle, may_pass)
 
     outer = [node for node in order if not node.inputs and node.sources & ledger.live]
-    plan = Plan([*inputs, *outer], [np.asarray(node.output) for node in (*inputs, *outer)], outputs, order)
+    plan = Plan(
+        [*inputs, *outer], [np.asarray(node.output) for node in (*inputs, *outer)], outputs, order
+    )
     returned = [next((k for k in written if leaves[k] is r), None) for r in results]
-    replay = _write_replay(arguments, watch, outer, plan, written, _Results(results, outline, returned))
+    replay = _write_replay(
+        arguments, watch, outer, plan, written, _Results(results, outline, returned)
+    )
     version = Version(replay, written, plan)
     # The plan's own result repeats to the last bit, but users' functions must not run twice.
     result = MISS if plan.calls_python else arguments.replayed_by(replay, written)
@@ -168,7 +197,9 @@ def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
 
 
 def _is_numeric(item: Any) -> bool:
-    return isinstance(item, ArrayNode) or (type(item) is ndarray or isinstance(item, generic)) and item.dtype.kind in "fiubc"
+    return isinstance(item, ArrayNode) or (
+        (type(item) is ndarray or isinstance(item, generic)) and item.dtype.kind in "fiubc"
+    )
 
 
 class _Results(NamedTuple):
@@ -178,7 +209,9 @@ class _Results(NamedTuple):
     arguments: Sequence[int | None]
 
 
-def _write_unpacking(source: FunctionSource, outline: Outline, variable: str, leaves: list[str]) -> None:
+def _write_unpacking(
+    source: FunctionSource, outline: Outline, variable: str, leaves: list[str]
+) -> None:
     """Add lines that check a container's form and give each item a variable."""
     if outline is None:
         leaves.append(variable)
@@ -190,19 +223,26 @@ def _write_unpacking(source: FunctionSource, outline: Outline, variable: str, le
     elif keys is None:
         test, values = f"len({variable}) != {len(items)}", variable
     elif issubclass(kind, dict):
-        test, values = f"tuple({variable}) != {source.name(keys)}" if keys else variable, f"{variable}.values()"
+        test, values = (
+            f"tuple({variable}) != {source.name(keys)}" if keys else variable,
+            f"{variable}.values()",
+        )
     else:
         values = f"{source.name(_fields)}({variable}, {source.name(keys)})"
         test = f"{values} is None"
     is_known = variable in ("a_0", "a_1")
-    source.lines.append(f"if {'' if is_known else f'type({variable}) is not {source.name(kind)} or '}{test}: return MISS")
+    source.lines.append(
+        f"if {'' if is_known else f'type({variable}) is not {source.name(kind)} or '}{test}: return MISS"
+    )
     source.lines += [f"{', '.join(items)}, = {values}"] if items else []
     for child, item in zip(children, items, strict=True):
         _write_unpacking(source, child, item, leaves)
 
 
 def _fields(instance: Any, names: tuple[str, ...]) -> list[Any] | None:
-    if not set(getattr(instance, "__dict__", ())) <= set(names) or not all(hasattr(instance, n) for n in names):
+    if not set(getattr(instance, "__dict__", ())) <= set(names) or not all(
+        hasattr(instance, n) for n in names
+    ):
         return None
     return [getattr(instance, name) for name in names]
 
@@ -225,23 +265,40 @@ def _current_values(leaves: Sequence[Node]) -> list[Any]:
 
 
 def _may_overlap(written: Sequence[Any], arrays: Sequence[Any]) -> bool:
-    return any(not w.flags.writeable or sum(np.shares_memory(w, a) for a in arrays) > 1 for w in written)
+    return any(
+        not w.flags.writeable or sum(np.shares_memory(w, a) for a in arrays) > 1 for w in written
+    )
 
 
 def _write_replay(
-    arguments: Arguments, watch: Watch, outer: Sequence[Node], plan: Plan, written: Sequence[int], results: _Results
+    arguments: Arguments,
+    watch: Watch,
+    outer: Sequence[Node],
+    plan: Plan,
+    written: Sequence[int],
+    results: _Results,
 ) -> Replay:
     """Write the whole of a call as one flat function, since a small plan runs in under a microsecond."""
     source, variables = FunctionSource(), list[str]()
     name, lines = source.name, source.lines
-    source.values |= {"MISS": MISS, "empty": np.empty, "asarray": np.asarray, "idle": plan.idle, "run": plan.run}
+    source.values |= {
+        "MISS": MISS,
+        "empty": np.empty,
+        "asarray": np.asarray,
+        "idle": plan.idle,
+        "run": plan.run,
+    }
     assert arguments.outline is not None
     for k, part in enumerate(arguments.outline[2]):
         _write_unpacking(source, part, f"a_{k}", variables)
     operands, traced = [], set(arguments.traced)
     for k, (variable, item) in enumerate(zip(variables, arguments.leaves, strict=True)):
         if k not in traced:
-            test = f"{name(unchanged_test(item))}({variable})" if is_table(item) else f"{variable} is {name(item)} or {name(is_equivalent)}({variable}, {name(item)})"
+            test = (
+                f"{name(unchanged_test(item))}({variable})"
+                if is_table(item)
+                else f"{variable} is {name(item)} or {name(is_equivalent)}({variable}, {name(item)})"
+            )
             lines.append(f"if not ({test}): return MISS")
         elif type(item) is ndarray:
             operands.append(variable)  # the plan checks arrays itself
@@ -252,14 +309,26 @@ def _write_replay(
     if outer:
         operands.append(f"*{name(_current_values)}({name(outer)})")
     outputs = [f"r{k}" for k in range(len(plan.results))]
-    lines += [f"{r} = empty({shape}, {name(dtype)})" for r, (shape, dtype) in zip(outputs, plan.results, strict=True)]
+    lines += [
+        f"{r} = empty({shape}, {name(dtype)})"
+        for r, (shape, dtype) in zip(outputs, plan.results, strict=True)
+    ]
     lines += ["try: space = idle.pop()", f"except IndexError: space = {name(plan.new_workspace)}()"]
-    lines += [f"status = run({', '.join(['space', *operands, *outputs])})", "idle.append(space)", "if status: return MISS"]
+    lines += [
+        f"status = run({', '.join(['space', *operands, *outputs])})",
+        "idle.append(space)",
+        "if status: return MISS",
+    ]
     if written:
         targets = [variables[k] for k in written]
         arrays = [variables[k] for k in arguments.traced if type(arguments.leaves[k]) is ndarray]
-        lines.append(f"if {name(_may_overlap)}([{', '.join(targets)}], [{', '.join(arrays)}]): return MISS")
-        lines += [f"{target}[...] = {r}" for target, r in zip(targets, outputs[-len(written) :], strict=True)]
+        lines.append(
+            f"if {name(_may_overlap)}([{', '.join(targets)}], [{', '.join(arrays)}]): return MISS"
+        )
+        lines += [
+            f"{target}[...] = {r}"
+            for target, r in zip(targets, outputs[-len(written) :], strict=True)
+        ]
     returned, remaining = [], iter(outputs)
     for item, argument in zip(results.leaves, results.arguments, strict=True):
         if not _is_numeric(item):

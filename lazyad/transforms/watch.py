@@ -4,7 +4,6 @@ import dis
 import functools
 import io
 import logging
-import os
 import pickle
 import random
 import sys
@@ -17,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from lazyad.dispatch.call_sites import is_installed
+from lazyad.errors import is_installed, is_own
 from lazyad.graph.handles import ArrayNode, LeafNode
 from lazyad.graph.leaves import notice_writes
 from lazyad.graph.nodes import Node
@@ -28,10 +27,11 @@ _MISSING = object()
 _BY_VALUE = (int, float, complex, str, bytes, np.generic)
 _INERT = (*_BY_VALUE, type(None), range, np.dtype, np.ufunc, io.IOBase, logging.Logger, CodeType)
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
-_REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", "globals", "eval"})
+_REFLECTION = frozenset(
+    {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", "globals", "eval"}
+)
 _GLOBAL_OPS = frozenset({"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"})
 _PLAIN_BASES = frozenset({"builtins", "abc", "typing"})
-_OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # How far to follow the attributes of installed libraries' objects, whose code is not read.
 _LIBRARY_DEPTH = 4
 
@@ -44,7 +44,9 @@ def is_equivalent(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(is_equivalent, a, b))
     # Another thread's scope may have swapped one for its stand-in.
     is_swapped = type(a) is type(b) is MethodType or FunctionType in (type(a), type(b))
-    return a is b or (is_swapped and getattr(a, "_lazyad_original", a) == getattr(b, "_lazyad_original", b))
+    return a is b or (
+        is_swapped and getattr(a, "_lazyad_original", a) == getattr(b, "_lazyad_original", b)
+    )
 
 
 def _same_items(container: Any, items: Sequence[Any]) -> bool:
@@ -86,10 +88,17 @@ class Watch:
         self._names: set[str] = set()
         self._namespaces: list[tuple[Any, str, set[str]]] = []
         self._globals: set[tuple[int, str]] = set()
-        self._pending: deque[tuple[Any, str, int]] = deque((root, "an argument", 0) for root in roots)
+        self._pending: deque[tuple[Any, str, int]] = deque(
+            (root, "an argument", 0) for root in roots
+        )
         #: State on which a replay does not depend, provided that the trace has left it alone.
         self._during_trace: list[tuple[str, Callable[[], Any], Any]] = []
-        self._packages = {_package_of(_innermost(roots[0]))} - {"numpy", "lazyad", "builtins", "functools"}
+        self._packages = {_package_of(_innermost(roots[0]))} - {
+            "numpy",
+            "lazyad",
+            "builtins",
+            "functools",
+        }
         self._pending += [(np.random.mtrand._rand, "np.random", 0), (random._inst, "random", 0)]  # type: ignore[attr-defined]
         while self._pending:
             while self._pending:
@@ -111,7 +120,9 @@ class Watch:
         source.values.update({f"w{name}": value for name, value in self._source.values.items()})
         source.lines.append(f"return [{', '.join(code for _, code, _ in self._tests)}]")
         results = zip(self._tests, source.build("")(), strict=True)
-        changes += [(f"it changes {label}", may_fill) for (label, _, may_fill), held in results if not held]
+        changes += [
+            (f"it changes {label}", may_fill) for (label, _, may_fill), held in results if not held
+        ]
         return min(changes, key=lambda change: change[1], default=None)
 
     def _test(self, label: str, template: str, *values: Any, may_fill: bool = False) -> None:
@@ -121,22 +132,41 @@ class Watch:
     def _once(self, what: str, state: Callable[[], Any]) -> None:
         self._during_trace.append((what, state, state()))
 
-    def _binding(self, label: str, getter: str, holders: Sequence[Any], value: Any, depth: int) -> None:
+    def _binding(
+        self, label: str, getter: str, holders: Sequence[Any], value: Any, depth: int
+    ) -> None:
         count = len(holders)
         template = f"{getter} is {{{count}}} or {{{count + 1}}}({getter}, {{{count}}})"
-        self._test(label, template, *holders, value, is_equivalent, may_fill=value is None or value is _MISSING)
+        self._test(
+            label,
+            template,
+            *holders,
+            value,
+            is_equivalent,
+            may_fill=value is None or value is _MISSING,
+        )
         if value is not _MISSING:
             self._pending.append((value, label, depth))
 
     def _entry(self, label: str, mapping: Any, key: str, depth: int = 0) -> None:
-        self._binding(label, "{0}.get({1}, {2})", (mapping, key, _MISSING), mapping.get(key, _MISSING), depth)
+        self._binding(
+            label, "{0}.get({1}, {2})", (mapping, key, _MISSING), mapping.get(key, _MISSING), depth
+        )
 
     def _is_users(self, thing: Any) -> bool:
-        module = thing if isinstance(thing, ModuleType) else sys.modules.get(getattr(thing, "__module__", None) or "")
+        module = (
+            thing
+            if isinstance(thing, ModuleType)
+            else sys.modules.get(getattr(thing, "__module__", None) or "")
+        )
         if module is None or module.__name__ == "__main__" or _package_of(thing) in self._packages:
             return True
         file = getattr(module, "__file__", None)
-        return not is_installed(file) if file else module.__name__.split(".")[0] not in sys.stdlib_module_names
+        return (
+            not is_installed(file)
+            if file
+            else module.__name__.split(".")[0] not in sys.stdlib_module_names
+        )
 
     def _visit(self, thing: Any, label: str, depth: int) -> None:
         if id(thing) in self._seen or issubclass(type(thing), _INERT) or depth > _LIBRARY_DEPTH:
@@ -168,8 +198,11 @@ class Watch:
 
     def _function(self, function: FunctionType, depth: int) -> None:
         code = function.__code__
-        if code.co_filename.startswith(_OWN_FILES):
-            self._pending += [(vars(function)[k], "a function", 0) for k in vars(function).keys() & {"__wrapped__"}]
+        if is_own(code.co_filename):
+            self._pending += [
+                (vars(function)[k], "a function", 0)
+                for k in vars(function).keys() & {"__wrapped__"}
+            ]
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._binding(name, "{0}({1})", (_cell_contents, cell), _cell_contents(cell), depth)
@@ -178,10 +211,18 @@ class Watch:
         self._namespaces.append((vars(function), f"{function.__name__}.", set()))
         for attribute in "__defaults__", "__kwdefaults__":
             if (defaults := getattr(function, attribute)) is not None:
-                self._binding(f"the defaults of {function.__name__}", f"{{0}}.{attribute}", (function,), defaults, 0)
+                self._binding(
+                    f"the defaults of {function.__name__}",
+                    f"{{0}}.{attribute}",
+                    (function,),
+                    defaults,
+                    0,
+                )
         for opname, name in _names_in(code):
             if opname == "IMPORT_NAME":
-                self._pending += [(sys.modules.get(part), name, 0) for part in (name, name.split(".")[0])]
+                self._pending += [
+                    (sys.modules.get(part), name, 0) for part in (name, name.split(".")[0])
+                ]
             elif opname in _GLOBAL_OPS:
                 is_builtin = name not in function.__globals__ and name in function.__builtins__  # type: ignore[attr-defined]
                 if name in _REFLECTION:
@@ -191,7 +232,7 @@ class Watch:
                 if not is_builtin and (id(function.__globals__), name) not in self._globals:
                     self._globals.add((id(function.__globals__), name))
                     self._entry(name, function.__globals__, name)
-            else:
+            elif opname != "STORE_ATTR" or code.co_name not in ("__init__", "__post_init__"):
                 self._names.add(name)
 
     def _container(self, thing: Any, label: str, depth: int) -> None:
@@ -199,7 +240,15 @@ class Watch:
         if isinstance(thing, dict):
             items = list(dict.values(thing))
             template = "{0}({1}, {2}) and {0}({1}.values(), {3})"
-            self._test(label, template, _same_items, thing, list(thing), list(thing.values()), may_fill=True)
+            self._test(
+                label,
+                template,
+                _same_items,
+                thing,
+                list(thing),
+                list(thing.values()),
+                may_fill=True,
+            )
         elif isinstance(thing, list | set | deque):
             items = list(thing)
             self._test(label, "{0}({1}, {2})", _same_items, thing, items)
@@ -215,21 +264,46 @@ class Watch:
             items = (thing.__self__,)
         elif isinstance(thing, Iterator) and not self._is_users(type(thing)):
             self._once(f"it can advance the iterator {label}", object)  # its position is hidden
-        self._pending += [(item, label, depth) for item in items if not issubclass(type(item), _INERT)]
+        self._pending += [
+            (item, label, depth) for item in items if not issubclass(type(item), _INERT)
+        ]
 
     def _instance(self, thing: Any, label: str, depth: int) -> None:
         kind = type(thing)
         self._pending.append((kind, label, 0))
-        is_plain = kind is SimpleNamespace or all(self._is_users(base) or base.__module__ in _PLAIN_BASES for base in kind.__mro__)
-        slots = [(n, d) for base in kind.__mro__ if hasattr(base, "__slots__") for n, d in vars(base).items() if type(d).__name__ == "member_descriptor"]
+        is_plain = kind is SimpleNamespace or all(
+            self._is_users(base) or base.__module__ in _PLAIN_BASES for base in kind.__mro__
+        )
+        slots = [
+            (n, d)
+            for base in kind.__mro__
+            if hasattr(base, "__slots__")
+            for n, d in vars(base).items()
+            if type(d).__name__ == "member_descriptor"
+        ]
         for name, _ in slots:
-            self._binding(f"{label}.{name}", "getattr({0}, {1}, {2})", (thing, name, _MISSING), getattr(thing, name, _MISSING), depth + (not is_plain))
+            self._binding(
+                f"{label}.{name}",
+                "getattr({0}, {1}, {2})",
+                (thing, name, _MISSING),
+                getattr(thing, name, _MISSING),
+                depth + (not is_plain),
+            )
         attributes = getattr(thing, "__dict__", None)
         if type(attributes) is not dict:
             return
         if is_plain:
             self._namespaces.append((attributes, f"{label}.", set()))
-            self._test(f"the attributes of {label}", "len({0}) == {1} or {2}({0}, {3}, {4})", attributes, len(attributes), _gained_none, set(attributes), self._names, may_fill=True)
+            self._test(
+                f"the attributes of {label}",
+                "len({0}) == {1} or {2}({0}, {3}, {4})",
+                attributes,
+                len(attributes),
+                _gained_none,
+                set(attributes),
+                self._names,
+                may_fill=True,
+            )
         else:
             self._container(attributes, label, depth + 1)
 
@@ -238,7 +312,9 @@ class Watch:
         for name, value in list(namespace.items()):
             is_special = name.startswith("__") and name.endswith("__")
             # Python calls special methods without the code naming them.
-            is_reached = isinstance(value, FunctionType) if is_special else everything or name in self._names
+            is_reached = (
+                isinstance(value, FunctionType) if is_special else everything or name in self._names
+            )
             if is_reached and name not in done:
                 done.add(name)
                 self._entry(prefix + name, namespace, name)
@@ -258,7 +334,9 @@ def _names_in(code: CodeType) -> tuple[tuple[str, str], ...]:
 
 
 def _innermost(function: Callable[..., Any]) -> Any:
-    while inner := getattr(function, "__wrapped__", None) or (isinstance(function, functools.partial) and function.func):
+    while inner := getattr(function, "__wrapped__", None) or (
+        isinstance(function, functools.partial) and function.func
+    ):
         function = inner
     return function
 

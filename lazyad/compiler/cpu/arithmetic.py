@@ -16,7 +16,11 @@ def _signedness(dtype: str) -> str:
 
 def _compare(f: Function, op: str, dtype: str, a: Value, b: Value | float) -> Value:
     if op in _ORDERINGS:
-        return f.binary(("fcmp o" if is_float(a.element) else f"icmp {_signedness(dtype)}") + _ORDERINGS[op], a, b)
+        return f.binary(
+            ("fcmp o" if is_float(a.element) else f"icmp {_signedness(dtype)}") + _ORDERINGS[op],
+            a,
+            b,
+        )
     if is_float(a.element):
         return f.binary("fcmp oeq" if op == "equal" else "fcmp une", a, b)
     return f.binary("icmp eq" if op == "equal" else "icmp ne", a, b)
@@ -30,10 +34,16 @@ def cast(f: Function, x: Value, source: str, target: str) -> Value:
         return _compare(f, "not_equal", source, x, 0)
     widens = bits_of(element) > bits_of(x.element)
     if is_float(element):
-        op = ("fpext" if widens else "fptrunc") if is_float(x.element) else f"{_signedness(source)}itofp"
+        op = (
+            ("fpext" if widens else "fptrunc")
+            if is_float(x.element)
+            else f"{_signedness(source)}itofp"
+        )
         return f.convert(op, x, element)
     if not is_float(x.element):
-        return f.convert(("sext" if _signedness(source) == "s" else "zext") if widens else "trunc", x, element)
+        return f.convert(
+            ("sext" if _signedness(source) == "s" else "zext") if widens else "trunc", x, element
+        )
     whole = f.convert("fptosi", x, "i64")
     if element == "i64" and _signedness(target) == "u":
         whole = f.select(f.binary("fcmp oge", x, 2.0**63), f.convert("fptoui", x, "i64"), whole)
@@ -61,7 +71,9 @@ def _division(f: Function, op: str, dtype: str, a: Value, b: Value) -> Value:
     divisor = f.select(f.binary("or", by_zero, by_minus_one), literal(1, a.element), b)
     quotient, rest = f.binary(f"{sign}div", a, divisor), f.binary(f"{sign}rem", a, divisor)
     if sign == "s":
-        differs = f.binary("and", f.binary("icmp slt", f.binary("xor", rest, b), 0), f.binary("icmp ne", rest, 0))
+        differs = f.binary(
+            "and", f.binary("icmp slt", f.binary("xor", rest, b), 0), f.binary("icmp ne", rest, 0)
+        )
         rest = f.select(differs, f.binary("add", rest, b), rest)
         quotient = f.select(differs, f.binary("sub", quotient, 1), quotient)
         quotient = f.select(by_minus_one, f.binary("sub", zero, a), quotient)
@@ -97,7 +109,11 @@ def elementwise(f: Function, op: str, dtype: str, args: Sequence[Value]) -> Valu
         return _division(f, op, dtype, a, b)
     is_negative = _compare(f, "less", dtype, a, 0)
     if op == "absolute":
-        return f.intrinsic("fabs", a) if floating else f.select(is_negative, f.binary("sub", zero, a), a)
+        return (
+            f.intrinsic("fabs", a)
+            if floating
+            else f.select(is_negative, f.binary("sub", zero, a), a)
+        )
     assert op == "sign", op
     rest = f.select(_compare(f, "equal", dtype, a, 0), zero, a)
     rest = f.select(is_negative, literal(-1, a.element), rest)

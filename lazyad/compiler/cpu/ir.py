@@ -45,7 +45,10 @@ def bits_of(element: str) -> int:
 def literal(value: float, element: str) -> Value:
     if not is_float(element):
         half = 1 << (bits_of(element) - 1)
-        return Value(str(int(value) & 1 if element == "i1" else (int(value) + half) % (2 * half) - half), element)
+        return Value(
+            str(int(value) & 1 if element == "i1" else (int(value) + half) % (2 * half) - half),
+            element,
+        )
     if element == "float":
         (value,) = struct.unpack("f", struct.pack("f", value))
     return Value(f"0x{struct.pack('>d', value).hex()}", element)
@@ -99,7 +102,9 @@ class Function:
             return value
         if not value.name.startswith("%"):
             return Value(f"splat ({value})", value.element, lanes)
-        one = self.pure(f"insertelement <1 x {value.element}> poison, {value}, i32 0", value.element, 1)
+        one = self.pure(
+            f"insertelement <1 x {value.element}> poison, {value}, i32 0", value.element, 1
+        )
         return self.shuffle(one, [0] * lanes)
 
     def alike(self, *values: Value) -> list[Value]:
@@ -118,13 +123,19 @@ class Function:
         return parts[0]
 
     def lane(self, value: Value, position: int) -> Value:
-        return self.pure(f"extractelement {value}, i32 {position}", value.element) if value.lanes else value
+        return (
+            self.pure(f"extractelement {value}, i32 {position}", value.element)
+            if value.lanes
+            else value
+        )
 
     def gathered(self, parts: Sequence[Value], lanes: int) -> Value:
         """Make a vector of scalars; the lanes beyond them are 0."""
         result = Value("zeroinitializer", parts[0].element, lanes)
         for position, part in enumerate(parts):
-            result = self.pure(f"insertelement {result}, {part}, i32 {position}", part.element, lanes)
+            result = self.pure(
+                f"insertelement {result}, {part}, i32 {position}", part.element, lanes
+            )
         return result
 
     def binary(self, op: str, a: Value, b: Value | float) -> Value:
@@ -151,7 +162,9 @@ class Function:
 
     def intrinsic(self, name: str, *args: Value) -> Value:
         first, *rest = self.alike(*args)
-        code = self.call(f"llvm.{name}.{suffix(first.element, first.lanes)}", first.type, first, *rest)
+        code = self.call(
+            f"llvm.{name}.{suffix(first.element, first.lanes)}", first.type, first, *rest
+        )
         return self.pure(code, first.element, first.lanes)
 
     def any(self, mask: Value) -> Value:

@@ -55,7 +55,9 @@ def _print_routine_call(arity: int, name: str, declarations: set[str]) -> str:
     with f.loop(literal(0, "i64"), word(f, 1), 1) as turn:
         args = []
         for position in range(2, 2 + 3 * arity, 3):
-            array = f.offset(pointer_at(f, position), "i8", f.binary("mul", turn, word(f, position + 1)))
+            array = f.offset(
+                pointer_at(f, position), "i8", f.binary("mul", turn, word(f, position + 1))
+            )
             constant = f.offset(Value("%words", "ptr"), "i64", position + 2)
             args.append(f.select(f.binary("icmp slt", word(f, position + 1), 0), constant, array))
         f.lines.append(f"call void {routine.name}({', '.join(map(str, args))})")
@@ -68,7 +70,9 @@ def _compile(wanted: Sequence[Kernel | int]) -> dict[Kernel | int, _Compiled]:
     missing = [what for what, compiled in found.items() if compiled is None]
     declarations: set[str] = set()
     texts = [
-        (_print_routine_call if isinstance(what, int) else print_kernel)(what, f"k{k}", declarations)  # type: ignore[arg-type]
+        (_print_routine_call if isinstance(what, int) else print_kernel)(
+            what, f"k{k}", declarations
+        )  # type: ignore[arg-type]
         for k, what in enumerate(missing)
     ]
     if missing:
@@ -80,10 +84,16 @@ def _compile(wanted: Sequence[Kernel | int]) -> dict[Kernel | int, _Compiled]:
 
 @cache
 def _routine_address(name: str) -> int:
-    module = importlib.import_module(f"scipy.linalg.cython_{'blas' if 'gemm' in name else 'lapack'}")
+    module = importlib.import_module(
+        f"scipy.linalg.cython_{'blas' if 'gemm' in name else 'lapack'}"
+    )
     capsule = module.__pyx_capi__[name]
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+        ("PyCapsule_GetName", ctypes.pythonapi)
+    )
+    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
     return int(open_capsule(capsule, name_of(capsule)))
 
 
@@ -108,7 +118,10 @@ class _Table:
         self.described, self.kernels = catalogue.kernels, catalogue.finished(calls)
         self.compiled = _compile([*self.kernels, *arities])
         self.addresses = [self.compiled[kernel].address for kernel in self.kernels]
-        self.varying = [[k for k, bits in enumerate(kernel.constants) if bits is None] for kernel in self.kernels]
+        self.varying = [
+            [k for k, bits in enumerate(kernel.constants) if bits is None]
+            for kernel in self.kernels
+        ]
         self.words: list[int] = []
         #: The words that hold a position in the table, to be turned into an address.
         self.links: list[int] = []
@@ -119,12 +132,23 @@ class _Table:
     def call(self, call: Call) -> None:
         words = [_pointer(*address) for address in call.addresses]
         if self.kernels[call.kernel].open_loop is not None:
-            words.append(call.extent if self.described[call.kernel].open_loop is not None else self.described[call.kernel].extents[0])
-        self.record(self.addresses[call.kernel], words + [call.constants[k] for k in self.varying[call.kernel]])
+            words.append(
+                call.extent
+                if self.described[call.kernel].open_loop is not None
+                else self.described[call.kernel].extents[0]
+            )
+        self.record(
+            self.addresses[call.kernel],
+            words + [call.constants[k] for k in self.varying[call.kernel]],
+        )
 
     def run_of(self, items: Sequence[Any], threads: int, scratch: int) -> int:
         """Write records that end in a null, and return the position of the first."""
-        tiles = {k: [self.run_of(t, 1, 0) for t in item] for k, item in enumerate(items) if type(item) is list}
+        tiles = {
+            k: [self.run_of(t, 1, 0) for t in item]
+            for k, item in enumerate(items)
+            if type(item) is list
+        }
         start = len(self.words)
         for k, item in enumerate(items):
             if isinstance(item, Call):
@@ -132,7 +156,10 @@ class _Table:
             elif isinstance(item, ForeignCall):
                 self.record(self.compiled[len(item.what.parameters)].address, _routine_words(item))
             else:
-                self.record(runtime().tiles, [len(item), min(threads, len(item), MOST_THREADS), scratch, *tiles[k]])
+                self.record(
+                    runtime().tiles,
+                    [len(item), min(threads, len(item), MOST_THREADS), scratch, *tiles[k]],
+                )
                 self.links += range(len(self.words) - len(item), len(self.words))
         self.words.append(0)
         return start
@@ -141,34 +168,65 @@ class _Table:
 def _cycles(step: Step) -> float:
     if isinstance(step, Nest):
         return step.cycles + 10 * len(step.assignments)
-    return _WORTH_RELEASING if isinstance(step, Group) else sum(prod(b.shape) for b in step.operands) * 10
+    return (
+        _WORTH_RELEASING
+        if isinstance(step, Group)
+        else sum(prod(b.shape) for b in step.operands) * 10
+    )
 
 
 def link(
-    segments: Sequence[Sequence[Step]], examples: Sequence[Any], constants: Any, arena: int, scratch: int, threads: int
+    segments: Sequence[Sequence[Step]],
+    examples: Sequence[Any],
+    constants: Any,
+    arena: int,
+    scratch: int,
+    threads: int,
 ) -> list[Segment]:
     """Return the native function of each run of steps. The first checks the arguments."""
     catalogue = Catalogue()
     items: list[list[Any]] = [
-        [catalogue.call(s) if isinstance(s, Nest) else catalogue.tiles(s) if isinstance(s, Group) else s for s in steps]
+        [
+            catalogue.call(s)
+            if isinstance(s, Nest)
+            else catalogue.tiles(s)
+            if isinstance(s, Group)
+            else s
+            for s in steps
+        ]
         for steps in segments
     ]
     flat = [item for run in items for item in run]
     calls = [item for item in flat if isinstance(item, Call)]
     calls += [call for item in flat if type(item) is list for tile in item for call in tile]
-    table = _Table(catalogue, calls, [len(i.what.parameters) for i in flat if isinstance(i, ForeignCall)])
+    table = _Table(
+        catalogue, calls, [len(i.what.parameters) for i in flat if isinstance(i, ForeignCall)]
+    )
     starts = [table.run_of(run, threads, scratch) for run in items]
     words = np.array(table.words, np.int64)
     words[table.links] = words.ctypes.data + 8 * words[table.links]
     specs = [
         part
         for array in examples
-        for part in (id(array.dtype.type), array.ndim, *np.ravel([array.shape, array.strides], "F").astype(int).tolist())
+        for part in (
+            id(array.dtype.type),
+            array.ndim,
+            *np.ravel([array.shape, array.strides], "F").astype(int).tolist(),
+        )
     ]
     found = []
     for steps, start in zip(segments, starts, strict=True):
         releases = sum(map(_cycles, steps)) >= _WORTH_RELEASING
-        header = [words.ctypes.data + 8 * start, constants.ctypes.data, arena, releases, 0 if found else len(examples), id(np.ndarray)]
-        run = runtime().builtin(header + ([] if found else specs), (words, constants, table.compiled))
+        header = [
+            words.ctypes.data + 8 * start,
+            constants.ctypes.data,
+            arena,
+            releases,
+            0 if found else len(examples),
+            id(np.ndarray),
+        ]
+        run = runtime().builtin(
+            header + ([] if found else specs), (words, constants, table.compiled)
+        )
         found.append(Segment(run, len(set(table.addresses)), len(examples)))
     return found

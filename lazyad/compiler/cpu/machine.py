@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import weakref
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -45,6 +46,11 @@ def library_function(library: str, name: str) -> int | None:
         return None
 
 
+def _dispose(engine: Any, context: Any) -> None:
+    engine.close()
+    context.close()
+
+
 class Code:
     """Machine code, which lives as long as this object."""
 
@@ -53,7 +59,8 @@ class Code:
             host()
             target = llvm.Target.from_triple(llvm.get_process_triple())
             machine = target.create_target_machine(host().name, host().features, opt=2, jit=True)
-            module = llvm.parse_assembly(text, llvm.create_context())
+            context = llvm.create_context()
+            module = llvm.parse_assembly(text, context)
             module.triple, module.data_layout = target.triple, str(machine.target_data)
             # The printer has vectorised, unrolled and hoisted already, so little is left to do.
             builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
@@ -64,6 +71,8 @@ class Code:
             passes.run(module, builder)
             self._engine = llvm.create_mcjit_compiler(module, machine)
             self._engine.finalize_object()
+        # The collector could free the context first, and the engine would then crash.
+        weakref.finalize(self, _dispose, self._engine, context).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._engine.get_function_address(name))

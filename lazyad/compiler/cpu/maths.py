@@ -32,7 +32,10 @@ class _Format(NamedTuple):
     largest_angle: float
 
 
-_FORMATS = {"double": _Format(np.float64, "i64", 52, 1023, 1e9), "float": _Format(np.float32, "i32", 23, 127, 1e5)}
+_FORMATS = {
+    "double": _Format(np.float64, "i64", 52, 1023, 1e9),
+    "float": _Format(np.float32, "i32", 23, 127, 1e5),
+}
 
 
 def _parts(number: Fraction, count: int, dtype: Any) -> list[float]:
@@ -44,7 +47,9 @@ def _parts(number: Fraction, count: int, dtype: Any) -> list[float]:
 
 
 @cache
-def _polynomial(term: Callable[[int], Fraction], low: float, high: float, error: float) -> list[float]:
+def _polynomial(
+    term: Callable[[int], Fraction], low: float, high: float, error: float
+) -> list[float]:
     """Shorten a power series by Chebyshev economisation, while it stays within `error`."""
     series = [term(k) for k in range(24)]
     centre, radius = (Fraction(high) + Fraction(low)) / 2, (Fraction(high) - Fraction(low)) / 2
@@ -55,7 +60,9 @@ def _polynomial(term: Callable[[int], Fraction], low: float, high: float, error:
         chebyshev.append([2 * (raised - centre * c) / radius - b for raised, c, b in rows])
     spent = Fraction(0)
     while (spent := spent + abs(weight := series[-1] / chebyshev[len(series) - 1][-1])) < error:
-        series = [c - weight * t for c, t in zip(series, chebyshev[len(series) - 1], strict=True)][:-1]
+        series = [c - weight * t for c, t in zip(series, chebyshev[len(series) - 1], strict=True)][
+            :-1
+        ]
     return [float(c) for c in series]
 
 
@@ -117,7 +124,9 @@ class _Inline:
         return x, self.bits(shifted)
 
     def power_of_two(self, k: Value) -> Value:
-        return self.from_bits(self.op("shl", self.op("add", k, self.format.bias), self.format.mantissa))
+        return self.from_bits(
+            self.op("shl", self.op("add", k, self.format.bias), self.format.mantissa)
+        )
 
     def split_exp(self, x: Value, low: float, high: float) -> tuple[Value, Value]:
         """Return p and k with exp(x) = (1 + p) * 2**k, for x held between two limits."""
@@ -149,13 +158,21 @@ class _Inline:
         normal = self.where("olt", x, tiny, self.op("fmul", x, 2.0**mantissa), x)
         root_half = int(self.format.dtype(0.5**0.5).view(f"i{self.format.dtype().itemsize}"))
         k = self.op("ashr", self.op("sub", self.bits(normal), root_half), mantissa)
-        f = self.op("fsub", self.from_bits(self.op("sub", self.bits(normal), self.op("shl", k, mantissa))), 1)
+        f = self.op(
+            "fsub",
+            self.from_bits(self.op("sub", self.bits(normal), self.op("shl", k, mantissa))),
+            1,
+        )
         k = self.f.convert("sitofp", k, self.element)
         k = self.where("olt", x, tiny, self.op("fsub", k, mantissa), k)
         # log(1 + f) = 2 atanh(s) = f - s * (f - s * s * series), with s = f / (2 + f)
         s = self.op("fdiv", f, self.op("fadd", f, 2))
         z = self.op("fmul", s, s)
-        rest = self.fma(z, self.horner(z, _polynomial(_atanh_term, 0, 0.03, 8 * self.epsilon)), self.op("fsub", self.number(0), f))
+        rest = self.fma(
+            z,
+            self.horner(z, _polynomial(_atanh_term, 0, 0.03, 8 * self.epsilon)),
+            self.op("fsub", self.number(0), f),
+        )
         high, low = _parts(_LN2, 2, self.format.dtype)
         y = self.fma(k, high, self.op("fadd", f, self.fma(s, rest, self.fma(k, low, correction))))
         y = self.where("olt", x, inf, y, x)
@@ -167,20 +184,24 @@ class _Inline:
         return self.where("oeq", x, 0, x, self.log(rounded, self.op("fdiv", lost, rounded)))
 
     def _wave(self, x: Value, name: str) -> Value:
-        r, quadrant = self.reduced(x, _HALF_PI, 3)
+        size, top = self.f.intrinsic("fabs", x), int(self.format.integer[1:]) - 1
+        r, quadrant = self.reduced(size, _HALF_PI, 3)
         z = self.op("fmul", r, r)
         sin_tail = self.horner(z, _polynomial(_sin_term, 0, 0.63, self.epsilon / 4))
-        sin = self.f.intrinsic("copysign", self.fma(self.op("fmul", r, z), sin_tail, r), r)
+        sin = self.fma(self.op("fmul", r, z), sin_tail, r)
         cos = self.fma(z, self.horner(z, _polynomial(_cos_term, 0, 0.63, self.epsilon / 4)), 1)
         quadrant = self.op("add", quadrant, int(name == "cos"))
         y = self.f.select(self.op("icmp eq", self.op("and", quadrant, 1), 0), sin, cos)
-        sign = self.op("shl", self.op("and", quadrant, 2), int(self.format.integer[1:]) - 2)
-        y = self.from_bits(self.op("xor", self.bits(y), sign))
+        sign = self.op("shl", quadrant, top - 1)
+        sign = self.op("xor", sign, self.bits(x)) if name == "sin" else sign
+        y = self.from_bits(self.op("xor", self.bits(y), self.op("and", sign, 1 << top)))
         result = self.f.variable(self.element, x.lanes)
-        self.f.set(result, self.where("oeq", x, 0, x, y) if name == "sin" else y)
-        is_large = self.op("fcmp ogt", self.f.intrinsic("fabs", x), self.format.largest_angle)
+        self.f.set(result, y)
+        is_large = self.op("fcmp ogt", size, self.format.largest_angle)
         with self.f.rarely(self.f.any(is_large)):
-            self.f.set(result, self.f.select(is_large, _call_shared(self.f, _lane_by_lane, name, [x]), y))
+            self.f.set(
+                result, self.f.select(is_large, _call_shared(self.f, _lane_by_lane, name, [x]), y)
+            )
         return self.f.get(result)
 
     def sin(self, x: Value) -> Value:
@@ -199,7 +220,10 @@ def _c_name(name: str, element: str) -> str:
 
 def _lane_by_lane(function: Function, name: str, args: Sequence[Value]) -> Value:
     element, lanes = args[0].element, args[0].lanes
-    calls = [function.call(_c_name(name, element), element, *(function.lane(arg, k) for arg in args)) for k in range(lanes or 1)]
+    calls = [
+        function.call(_c_name(name, element), element, *(function.lane(arg, k) for arg in args))
+        for k in range(lanes or 1)
+    ]
     results = [function.pure(f"{call} nobuiltin", element) for call in calls]
     return function.gathered(results, lanes) if lanes else results[0]
 
@@ -229,7 +253,11 @@ def _call_shared(function: Function, writer: Writer, name: str, args: Sequence[V
     _, element, lanes = args[0]
     native = host().vector_bytes // _FORMATS[element].dtype().itemsize if lanes else 0
     symbol = f"_ZGV{_VECTOR_ABI.get(host().vector_bytes)}N{native}{'v' * len(args)}_{_c_name(name, element)}"
-    if writer is _lane_by_lane and name not in INLINE and (address := library_function("libmvec.so.1", symbol)):
+    if (
+        writer is _lane_by_lane
+        and name not in INLINE
+        and (address := library_function("libmvec.so.1", symbol))
+    ):
         llvm.add_symbol(symbol, address)
     else:
         with _lock:
@@ -238,7 +266,9 @@ def _call_shared(function: Function, writer: Writer, name: str, args: Sequence[V
     for start in range(0, lanes or 1, native or 1):
         picks = [(start + k) % lanes for k in range(native)]
         pieces = [function.shuffle(arg, picks) if lanes else arg for arg in args]
-        parts.append(function.pure(function.call(symbol, type_of(element, native), *pieces), element, native))
+        parts.append(
+            function.pure(function.call(symbol, type_of(element, native), *pieces), element, native)
+        )
     return function.shuffle(function.joined(parts), range(lanes)) if lanes else parts[0]
 
 
@@ -247,4 +277,8 @@ def transcendental(function: Function, name: str, args: Sequence[Value], *, is_h
     args = function.alike(*args)
     if name not in INLINE or not host().has_fma:
         return _call_shared(function, _lane_by_lane, name, args)
-    return _written_out(function, name, args) if is_hot else _call_shared(function, _written_out, name, args)
+    return (
+        _written_out(function, name, args)
+        if is_hot
+        else _call_shared(function, _written_out, name, args)
+    )

@@ -53,7 +53,7 @@ def pointer_at(f: Function, position: int) -> Value:
 
 def print_kernel(kernel: Kernel, name: str, declarations: set[str]) -> str:
     printer = _Printer(kernel, Function(declarations))
-    return printer.f.text(f'i32 @{name}(ptr noalias %blocks, ptr noalias %words) {WIDE_VECTORS}')
+    return printer.f.text(f"i32 @{name}(ptr noalias %blocks, ptr noalias %words) {WIDE_VECTORS}")
 
 
 class _Printer:
@@ -75,7 +75,9 @@ class _Printer:
         f.set(self.failed, literal(0, "i1"))
         for instruction in self.code:
             if instruction.op == "reduce" and not self._is_complete(instruction):
-                self._clear(instruction, sorted(kept_loops(kernel, instruction), key=self.order.index))
+                self._clear(
+                    instruction, sorted(kept_loops(kernel, instruction), key=self.order.index)
+                )
         self._level(0)
         f.lines.append(f"ret {f.convert('zext', f.get(self.failed), 'i32')}")
 
@@ -87,14 +89,20 @@ class _Printer:
 
     def _points(self, loops: Iterable[int]) -> list[Point]:
         loops = sorted(loops, key=lambda loop: (loop == self.vector, loop))
-        return [dict(zip(loops, copies, strict=True)) for copies in product(*(self.copies[k] for k in loops))]
+        return [
+            dict(zip(loops, copies, strict=True))
+            for copies in product(*(self.copies[k] for k in loops))
+        ]
 
     def _trips(self, loop: int, unrolling: int) -> Iterator[None]:
         """Enter a loop's main part and then its remainder, yielding in each body."""
         f, extent = self.f, self.kernel.extents[loop]
         width = self.width if loop == self.vector else 0
         unit = max(width, 1)
-        step, full = unit * unrolling, [_Copy(k * unit, Lanes(width, width)) for k in range(unrolling)]
+        step, full = (
+            unit * unrolling,
+            [_Copy(k * unit, Lanes(width, width)) for k in range(unrolling)],
+        )
 
         def body(counter: Value, copies: list[_Copy]) -> Iterator[None]:
             self.counters[loop], self.copies[loop], outside = counter, copies, dict(self.values)
@@ -109,7 +117,9 @@ class _Printer:
             if step > 1:
                 with f.loop(whole, stop, unit) as counter:
                     left = f.convert("trunc", f.binary("sub", stop, counter), "i32")
-                    mask = f.binary("icmp slt", vector(range(width), "i32"), left) if width else None
+                    mask = (
+                        f.binary("icmp slt", vector(range(width), "i32"), left) if width else None
+                    )
                     yield from body(counter, [_Copy(0, Lanes(width, width, mask))])
             return
         done = extent - extent % step
@@ -119,11 +129,18 @@ class _Printer:
         elif done:
             yield from body(_ZERO, full)
         if done < extent:
-            rest = [_Copy(k, Lanes(width, min(width, extent - done - k))) for k in range(0, extent - done, unit)]
+            rest = [
+                _Copy(k, Lanes(width, min(width, extent - done - k)))
+                for k in range(0, extent - done, unit)
+            ]
             yield from body(literal(done, "i64"), rest)
 
     def _level(self, depth: int) -> None:
-        folds = [k for k, i in enumerate(self.code) if i.op in ("reduce", "scan") and self._depth(self._kept(i)) == depth]
+        folds = [
+            k
+            for k, i in enumerate(self.code)
+            if i.op in ("reduce", "scan") and self._depth(self._kept(i)) == depth
+        ]
         for k in folds:
             self._start_totals(k)
         if depth == len(self.order):
@@ -132,7 +149,10 @@ class _Printer:
         else:
             for k, loops in enumerate(self.varies):
                 # Hoist, unless the values would crowd out a block's registers for nothing.
-                if self.code[k].op not in ("store", "reduce", "scan", "check") and self._depth(loops) == depth:
+                if (
+                    self.code[k].op not in ("store", "reduce", "scan", "check")
+                    and self._depth(loops) == depth
+                ):
                     for point in self._points(loops):
                         self._run(k, point)
             for _ in self._trips(self.order[depth], self.unrolling[self.order[depth]]):
@@ -144,7 +164,12 @@ class _Printer:
     def _body(self, point: Point) -> None:
         f, lanes = self.f, self._lanes(point)
         tests = [k for k, instruction in enumerate(self.code) if instruction.op == "inside"]
-        if not (tests and lanes.is_full and lanes.width and self.kernel.extents[self.vector] >= 5 * lanes.width):  # type: ignore[index]
+        if not (
+            tests
+            and lanes.is_full
+            and lanes.width
+            and self.kernel.extents[self.vector] >= 5 * lanes.width
+        ):  # type: ignore[index]
             for k in range(len(self.code)):
                 self._run(k, point)
             return
@@ -152,7 +177,9 @@ class _Printer:
         unusual = literal(0, "i1")
         for k in sorted(tests, key=lambda k: self._depth(self.varies[k])):
             self._run(k, point)
-            unusual = f.binary("or", unusual, f.binary("xor", self._value(k, point), self.code[k].detail.usually))
+            unusual = f.binary(
+                "or", unusual, f.binary("xor", self._value(k, point), self.code[k].detail.usually)
+            )
         outside = self.values
         for is_edge in f.either(f.any(unusual)):
             self.values = dict(outside)
@@ -201,9 +228,15 @@ class _Printer:
         elif op == "constant":
             value = self._constant(detail, dtype)
         elif op == "inside":
-            position = f.binary("add", operands[0], f.convert("trunc", self._distance(detail.steps, point), "i32"))
+            position = f.binary(
+                "add", operands[0], f.convert("trunc", self._distance(detail.steps, point), "i32")
+            )
             if self.vector is not None and detail.steps[self.vector]:
-                position = f.binary("add", position, vector([lane * detail.steps[self.vector] for lane in range(self.width)], "i32"))
+                position = f.binary(
+                    "add",
+                    position,
+                    vector([lane * detail.steps[self.vector] for lane in range(self.width)], "i32"),
+                )
             value = f.binary("icmp ult", position, operands[1])
         elif op == "cast":
             value = cast(f, operands[0], self.code[args[0]].dtype, dtype)
@@ -224,7 +257,11 @@ class _Printer:
         element, bits = TYPES[dtype], self.kernel.constants[position]
         integer = f"i{bits_of(element)}"
         if bits is not None:
-            value = struct.unpack(dtype, struct.pack("q" if dtype == "d" else "i", bits))[0] if is_float(element) else bits
+            value = (
+                struct.unpack(dtype, struct.pack("q" if dtype == "d" else "i", bits))[0]
+                if is_float(element)
+                else bits
+            )
             return literal(value, element)
         first = len(self.kernel.strides) + (self.kernel.open_loop is not None)
         value = word(self.f, first + self.varying.index(position))
@@ -237,14 +274,21 @@ class _Printer:
         f, total = self.f, _ZERO
         for loop in self.order:
             if steps[loop]:
-                total = f.binary("add nsw", total, f.binary("mul nsw", self.counters[loop], steps[loop]))
-        return f.binary("add nsw", total, sum(step * point[k].shift for k, step in enumerate(steps) if step))
+                total = f.binary(
+                    "add nsw", total, f.binary("mul nsw", self.counters[loop], steps[loop])
+                )
+        return f.binary(
+            "add nsw", total, sum(step * point[k].shift for k, step in enumerate(steps) if step)
+        )
 
     def _address(self, instruction: Instruction, point: Point) -> tuple[Value, int, Value | None]:
         """Return the first lane's address, the lanes' stride, and their computed offsets."""
         f, place, element = self.f, instruction.detail, _in_memory(instruction.dtype)
         strides = self.kernel.strides[place.pointer]
-        pointer, offsets = f.offset(pointer_at(f, place.pointer), element, self._distance(strides, point)), None
+        pointer, offsets = (
+            f.offset(pointer_at(f, place.pointer), element, self._distance(strides, point)),
+            None,
+        )
         positions = instruction.args[len(instruction.args) - len(place.position_strides) :]
         for position, stride in zip(positions, place.position_strides, strict=True):
             offset = f.binary("mul", self._value(position, point), stride)
@@ -252,17 +296,32 @@ class _Printer:
                 offsets = offset if offsets is None else f.binary("add", offsets, offset)
             else:
                 pointer = f.offset(pointer, element, offset)
-        return f.offset(pointer, element, place.displacement), 0 if self.vector is None else strides[self.vector], offsets
+        return (
+            f.offset(pointer, element, place.displacement),
+            0 if self.vector is None else strides[self.vector],
+            offsets,
+        )
 
     def _neighbours(self, instruction: Instruction) -> list[int]:
         """List the instructions that do the same through the same pointer, within a lane's stride."""
-        stride = 0 if self.vector is None else self.kernel.strides[instruction.detail.pointer][self.vector]
-        if not 1 < stride <= WIDEST_GROUP or instruction.detail.position_strides or not 0 <= instruction.detail.displacement < stride:
+        stride = (
+            0
+            if self.vector is None
+            else self.kernel.strides[instruction.detail.pointer][self.vector]
+        )
+        if (
+            not 1 < stride <= WIDEST_GROUP
+            or instruction.detail.position_strides
+            or not 0 <= instruction.detail.displacement < stride
+        ):
             return []
         return [
             k
             for k, (op, _, args, place) in enumerate(self.code)
-            if op == instruction.op and place.pointer == instruction.detail.pointer and len(args) == len(instruction.args) and 0 <= place.displacement < stride
+            if op == instruction.op
+            and place.pointer == instruction.detail.pointer
+            and len(args) == len(instruction.args)
+            and 0 <= place.displacement < stride
         ]
 
     def _interleaved_stores(self) -> dict[int, list[int]]:
@@ -274,7 +333,9 @@ class _Printer:
                 members.sort(key=lambda member: self.code[member].detail.displacement)
                 filled = [self.code[member].detail.displacement for member in members]
                 users = sum(i.op in MEMORY_OPS and i.detail.pointer == pointer for i in self.code)
-                if filled == list(range(self.kernel.strides[pointer][self.vector])) and users == len(members):  # type: ignore[index]
+                if filled == list(
+                    range(self.kernel.strides[pointer][self.vector])
+                ) and users == len(members):  # type: ignore[index]
                     groups[k] = members
         return groups
 
@@ -286,14 +347,18 @@ class _Printer:
             lanes = lanes.within(f, self._value(instruction.args[0], point))
         pointer, stride, offsets = self._address(instruction, point)
         members = self._neighbours(instruction) if lanes.mask is None else []
-        is_written = any(i.op == "store" and i.detail.pointer == place.pointer for i in self.code[:k] if members)
+        is_written = any(
+            i.op == "store" and i.detail.pointer == place.pointer for i in self.code[:k] if members
+        )
         if members and not is_written and (stride <= 4 or 2 * len(members) >= stride):
             key = "group", place.pointer, self._key(k, point)[1:]
             if key not in self.values:
                 span = 1 + max(self.code[member].detail.displacement for member in members)
                 start = f.offset(pointer, element, -place.displacement)
                 self.values[key] = vectors.load_group(f, start, element, stride, span, lanes)
-            value = f.shuffle(self.values[key], range(place.displacement, stride * lanes.width, stride))
+            value = f.shuffle(
+                self.values[key], range(place.displacement, stride * lanes.width, stride)
+            )
         else:
             value = vectors.load(f, pointer, element, stride, offsets, lanes)
         return f.binary("icmp ne", value, 0) if instruction.dtype == "?" else value
@@ -305,15 +370,24 @@ class _Printer:
         pointer, stride, offsets = self._address(instruction, point)
         dtype = "B" if instruction.dtype == "?" else instruction.dtype
         combine = partial(self._fold, instruction.detail.fold, dtype) if fold else None
-        vectors.store(self.f, pointer, self._stored_form(value), stride, offsets, self._lanes(point), combine)
+        vectors.store(
+            self.f, pointer, self._stored_form(value), stride, offsets, self._lanes(point), combine
+        )
 
     def _store(self, k: int, point: Point) -> None:
         instruction, lanes = self.code[k], self._lanes(point)
         if k not in self.groups or lanes.mask is not None:
-            self._put(instruction, point, self._value(instruction.args[0], point), fold=bool(instruction.detail.fold))
+            self._put(
+                instruction,
+                point,
+                self._value(instruction.args[0], point),
+                fold=bool(instruction.detail.fold),
+            )
         elif k == max(members := self.groups[k]):
             values = [self._stored_form(self._value(self.code[m].args[0], point)) for m in members]
-            vectors.store_group(self.f, self._address(self.code[members[0]], point)[0], values, lanes)
+            vectors.store_group(
+                self.f, self._address(self.code[members[0]], point)[0], values, lanes
+            )
 
     # Folds
 
@@ -337,15 +411,23 @@ class _Printer:
                 self._clear(instruction, loops, depth + 1)
             return
         for point in self._points(loops):
-            self._put(instruction, point, self._identity(instruction, instruction.dtype), fold=False)
+            self._put(
+                instruction, point, self._identity(instruction, instruction.dtype), fold=False
+            )
 
     def _total_dtype(self, instruction: Instruction) -> str:
         if instruction.op == "scan" or (instruction.dtype, instruction.detail.fold) != ("f", "add"):
             return instruction.dtype
         inner = self.order[self._depth(self._kept(instruction)) :]
-        terms = prod(self.kernel.extents[k] // self.unrolling[k] // (self.width if k == self.vector else 1) or 1 for k in inner)
+        terms = prod(
+            self.kernel.extents[k] // self.unrolling[k] // (self.width if k == self.vector else 1)
+            or 1
+            for k in inner
+        )
         # A product that keeps a block of results is as accurate as BLAS, and needs its registers.
-        is_product = prod(self.unrolling[k] for k in self._kept(instruction) if k != self.vector) > 1
+        is_product = (
+            prod(self.unrolling[k] for k in self._kept(instruction) if k != self.vector) > 1
+        )
         return "d" if terms > _LONGEST_SINGLE_SUM and not is_product else "f"
 
     def _totals_key(self, k: int, point: Point) -> Any:
@@ -357,16 +439,27 @@ class _Printer:
         # Each copy along a folded vector loop has a total of its own, so that none waits for another.
         count = 1 if self.vector in kept or self.vector is None else self.unrolling[self.vector]
         for point in self._points(kept):
-            slots = self.totals[self._totals_key(k, point)] = [self.f.variable(TYPES[dtype], self.width) for _ in range(count)]
+            slots = self.totals[self._totals_key(k, point)] = [
+                self.f.variable(TYPES[dtype], self.width) for _ in range(count)
+            ]
             for slot in slots:
                 self.f.set(slot, self._identity(instruction, dtype))
 
     def _accumulate(self, k: int, point: Point) -> None:
         f, instruction, lanes = self.f, self.code[k], self._lanes(point)
         slots, dtype = self.totals[self._totals_key(k, point)], self._total_dtype(instruction)
-        slot = slots[point[self.vector].shift // self.width % len(slots)] if self.vector is not None else slots[0]
+        slot = (
+            slots[point[self.vector].shift // self.width % len(slots)]
+            if self.vector is not None
+            else slots[0]
+        )
         before, term = f.get(slot), self.code[instruction.args[0]]
-        if (instruction.op, instruction.detail.fold, term.op, term.dtype) == ("reduce", "add", "multiply", dtype) and dtype in "fd":
+        if (instruction.op, instruction.detail.fold, term.op, term.dtype) == (
+            "reduce",
+            "add",
+            "multiply",
+            dtype,
+        ) and dtype in "fd":
             after = f.intrinsic("fmuladd", *(self._value(arg, point) for arg in term.args), before)
         else:
             value = cast(f, self._value(instruction.args[0], point), instruction.dtype, dtype)
@@ -387,9 +480,17 @@ class _Printer:
                 total = fold(total, other)
             while total.lanes and self.vector not in kept:
                 half = total.lanes // 2
-                halves = [f.shuffle(total, range(s, s + half)) if half > 1 else f.lane(total, s) for s in (0, half)]
+                halves = [
+                    f.shuffle(total, range(s, s + half)) if half > 1 else f.lane(total, s)
+                    for s in (0, half)
+                ]
                 total = fold(*halves)
-            self._put(instruction, point, cast(f, total, dtype, instruction.dtype), fold=not self._is_complete(instruction))
+            self._put(
+                instruction,
+                point,
+                cast(f, total, dtype, instruction.dtype),
+                fold=not self._is_complete(instruction),
+            )
 
 
 def _in_memory(dtype: str) -> str:

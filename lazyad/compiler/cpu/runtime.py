@@ -387,7 +387,9 @@ class Runtime:
             ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
         )(("PyCFunction_NewEx", ctypes.pythonapi))
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(self._code.address("forget_workers")))
+            os.register_at_fork(
+                after_in_child=ctypes.CFUNCTYPE(None)(self._code.address("forget_workers"))
+            )
         # Workers may still be running this code while the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
@@ -395,7 +397,9 @@ class Runtime:
         """Return a function that runs the plan which `header` describes."""
         words = np.array(header, np.int64).view(_Header)
         words.keep_alive = keep_alive
-        function: Callable[..., int] = self._new_builtin(ctypes.addressof(self._definition), words, None)
+        function: Callable[..., int] = self._new_builtin(
+            ctypes.addressof(self._definition), words, None
+        )
         return function
 
 

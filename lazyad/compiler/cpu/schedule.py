@@ -29,8 +29,16 @@ def loops_of(kernel: Kernel) -> list[frozenset[int]]:
     """Return, for each instruction, the loops along which it varies."""
     found: list[frozenset[int]] = []
     for op, _, args, detail in kernel.instructions:
-        steps = kernel.strides[detail.pointer] if op in MEMORY_OPS else detail.steps if op == "inside" else ()
-        found.append(frozenset(k for k, step in enumerate(steps) if step).union(*(found[a] for a in args)))
+        steps = (
+            kernel.strides[detail.pointer]
+            if op in MEMORY_OPS
+            else detail.steps
+            if op == "inside"
+            else ()
+        )
+        found.append(
+            frozenset(k for k, step in enumerate(steps) if step).union(*(found[a] for a in args))
+        )
     return found
 
 
@@ -62,7 +70,9 @@ def _cost(kernel: Kernel, varies: Sequence[frozenset[int]], loop: int) -> float:
             total += count(loops) * COSTS.get(instruction.op, 1) / 2
             continue
         stride = abs(kernel.strides[instruction.detail.pointer][loop])
-        positions = instruction.args[len(instruction.args) - len(instruction.detail.position_strides) :]
+        positions = instruction.args[
+            len(instruction.args) - len(instruction.detail.position_strides) :
+        ]
         scattered = any(loop in varies[position] for position in positions)
         each = lanes if scattered or stride > lanes else max(stride, 1)
         if instruction.op == "reduce":
@@ -89,7 +99,11 @@ def schedule(kernel: Kernel) -> Schedule:
     if kernel.ordered:
         return Schedule(tuple(loops), loops[-1], _lanes(kernel, loops[-1]), tuple(copies))
     by_stride = sorted(loops, key=lambda k: -sum(abs(strides[k]) for strides in kernel.strides))
-    vector = min((k for k in reversed(by_stride) if k != along), key=lambda k: _cost(kernel, varies, k), default=None)
+    vector = min(
+        (k for k in reversed(by_stride) if k != along),
+        key=lambda k: _cost(kernel, varies, k),
+        default=None,
+    )
     if vector is None:
         return Schedule((0,), None, 0, (1,))
     lanes, outer = _lanes(kernel, vector), [k for k in by_stride if k not in (vector, along)]
@@ -124,5 +138,7 @@ def schedule(kernel: Kernel) -> Schedule:
         copies[vector] = min(room, 4) if vectors >= 16 else 1
     first = [k for k in outer if k in kept and k not in blocked]
     last = [k for k in outer if k not in kept]
-    order = [*first, vector, *blocked, *last] if vector in kept else [*first, *blocked, *last, vector]
+    order = (
+        [*first, vector, *blocked, *last] if vector in kept else [*first, *blocked, *last, vector]
+    )
     return Schedule(tuple(order), vector, lanes, tuple(copies))

@@ -24,7 +24,11 @@ class Lanes(NamedTuple):
         first = vector([k < self.count for k in range(self.width)], "i1")
         if self.mask is None:
             return first
-        return f.splat(self.mask, self.width) if self.count == self.width else f.binary("and", first, self.mask)
+        return (
+            f.splat(self.mask, self.width)
+            if self.count == self.width
+            else f.binary("and", first, self.mask)
+        )
 
     def within(self, f: Function, mask: Value) -> "Lanes":
         return self._replace(mask=mask if self.mask is None else f.binary("and", self.mask, mask))
@@ -53,8 +57,17 @@ def _load_run(f: Function, pointer: Value, element: str, lanes: Lanes) -> Value:
     kind, align = type_of(element, lanes.width), bits_of(element) // 8
     if lanes.is_full:
         return f.effect(f"load {kind}, {pointer}, align {align}", element, lanes.width)
-    args = pointer, literal(align, "i32"), lanes.as_mask(f), Value("zeroinitializer", element, lanes.width)
-    return f.effect(f.call(f"llvm.masked.load.{suffix(element, lanes.width)}.p0", kind, *args), element, lanes.width)
+    args = (
+        pointer,
+        literal(align, "i32"),
+        lanes.as_mask(f),
+        Value("zeroinitializer", element, lanes.width),
+    )
+    return f.effect(
+        f.call(f"llvm.masked.load.{suffix(element, lanes.width)}.p0", kind, *args),
+        element,
+        lanes.width,
+    )
 
 
 def _store_run(f: Function, pointer: Value, value: Value, lanes: Lanes) -> None:
@@ -63,16 +76,22 @@ def _store_run(f: Function, pointer: Value, value: Value, lanes: Lanes) -> None:
         f.lines.append(f"store {value}, {pointer}, align {align}")
     else:
         name = f"llvm.masked.store.{suffix(value.element, value.lanes)}.p0"
-        f.lines.append(f.call(name, "void", value, pointer, literal(align, "i32"), lanes.as_mask(f)))
+        f.lines.append(
+            f.call(name, "void", value, pointer, literal(align, "i32"), lanes.as_mask(f))
+        )
 
 
 def _backwards(f: Function, pointer: Value, element: str, lanes: Lanes) -> tuple[Value, Lanes]:
     if not lanes.is_full:
-        lanes = Lanes(lanes.width, lanes.width, f.shuffle(lanes.as_mask(f), range(lanes.width)[::-1]))
+        lanes = Lanes(
+            lanes.width, lanes.width, f.shuffle(lanes.as_mask(f), range(lanes.width)[::-1])
+        )
     return f.offset(pointer, element, 1 - lanes.width), lanes
 
 
-def load(f: Function, pointer: Value, element: str, stride: int, offsets: Value | None, lanes: Lanes) -> Value:
+def load(
+    f: Function, pointer: Value, element: str, stride: int, offsets: Value | None, lanes: Lanes
+) -> Value:
     if lanes.width and offsets is None and stride == 1:
         return _load_run(f, pointer, element, lanes)
     if lanes.width and offsets is None and stride == -1:
@@ -105,13 +124,19 @@ def store(
     return None
 
 
-def load_group(f: Function, pointer: Value, element: str, stride: int, span: int, lanes: Lanes) -> Value:
+def load_group(
+    f: Function, pointer: Value, element: str, stride: int, span: int, lanes: Lanes
+) -> Value:
     """Load the `span` leading elements of each lane's group of `stride`, and all between them."""
-    return _load_run(f, pointer, element, Lanes(stride * lanes.width, stride * (lanes.count - 1) + span))
+    return _load_run(
+        f, pointer, element, Lanes(stride * lanes.width, stride * (lanes.count - 1) + span)
+    )
 
 
 def store_group(f: Function, pointer: Value, values: Sequence[Value], lanes: Lanes) -> None:
     """Store one vector per element of the groups, interleaved."""
     joined = f.joined([f.splat(value, lanes.width) for value in values])
-    picks = [member * lanes.width + lane for lane in range(lanes.width) for member in range(len(values))]
+    picks = [
+        member * lanes.width + lane for lane in range(lanes.width) for member in range(len(values))
+    ]
     _store_run(f, pointer, f.shuffle(joined, picks), Lanes(len(picks), lanes.count * len(values)))
