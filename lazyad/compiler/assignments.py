@@ -99,7 +99,7 @@ def _inside(index: Index, shape: Shape, extents: Shape) -> Expression:
             return _FALSE
         if low < 0 or high >= size:
             tests.append(("inside", "?", row, size, 0 <= (low + high) // 2 < size))
-    return reduce(lambda a, b: ("bitwise_and", "?", a, b), tests) if tests else _TRUE  # type: ignore[arg-type, return-value]
+    return reduce(lambda a, b: ("bitwise_and", "?", a, b), tests) if tests else _TRUE
 
 
 class _Body:
@@ -254,8 +254,11 @@ class _Writer:
             buffer = _given(tensor)
         elif op == "result":
             buffer = tensor.args[0].buffer[tensor.attr]
-        elif op in ("library", "python", "check"):
-            tensor.buffer = self._check(tensor) if op == "check" else self._foreign(tensor)
+        elif op in ("library", "python"):
+            tensor.buffer = self._foreign(tensor)
+            return
+        elif op == "check":
+            self._check(tensor)
             return
         elif tensor.in_place:
             buffer = self._in_place(tensor)

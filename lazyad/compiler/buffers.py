@@ -57,7 +57,7 @@ class Buffer:
 
 class Access(NamedTuple):
     buffer: Buffer
-    index: Index
+    index: Index  # type: ignore[assignment]
     #: On this many leading axes the index is all there is to know; on the rest a computed
     #: position or a reshape may lead anywhere.
     exact: int

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler.symbols import NoLoweringError, Symbol, at, tensors_of
+from lazyad.compiler.symbols import NoLoweringError, Symbol, at, tensors_of, where
 from lazyad.compiler.tensors import Program, Tensor
 from lazyad.graph.arrays import Shape
 
@@ -74,15 +74,15 @@ def _quotient(a: Number, b: Number) -> Number:
         return Number(a.re / b.re, a.im / b.re)
     # Scaling first keeps the squares from overflowing. 0 and inf have their plain directions.
     size = np.maximum(abs(b.re), abs(b.im))
-    re, im = (np.where(abs(x) == size, np.copysign(1, x), x / size) for x in b)
-    im = np.where(size == 0, 0, im)
+    re, im = (where(abs(x) == size, np.copysign(1, x), x / size) for x in b)
+    im = where(size == 0, 0, im)
     turned, scale = product(a, Number(re, -im)), (re * re + im * im) * size
     return Number(turned.re / scale, turned.im / scale)
 
 
 def _exp(z: Number) -> Number:
     size = np.exp(z.re)
-    return Number(size * np.cos(z.im), np.where(z.im == 0, z.im, size * np.sin(z.im)))
+    return Number(size * np.cos(z.im), where(z.im == 0, z.im, size * np.sin(z.im)))
 
 
 def _is_zero(z: Number) -> Any:
@@ -90,7 +90,7 @@ def _is_zero(z: Number) -> Any:
 
 
 def _unless(is_zero: Any, z: Number) -> Number:
-    return Number(np.where(is_zero, 0, z.re), np.where(is_zero, 0, z.im))
+    return Number(where(is_zero, 0, z.re), where(is_zero, 0, z.im))
 
 
 def _equal(a: Number, b: Number) -> Any:
@@ -145,7 +145,7 @@ def elementwise(
     if name == "where" and type(operands[0]) is Symbol:
         a, b = number(operands[1]), number(operands[2])
         result = Number(
-            *(np.where(operands[0], *(part(0) if x is None else x for x in xs)) for xs in zip(a, b))
+            *(where(operands[0], *(part(0) if x is None else x for x in xs)) for xs in zip(a, b))
         )
     elif name in _FORMULAS and not (name == "astype" and dtype.kind == "b"):
         result = _FORMULAS[name](*map(number, operands))

@@ -40,7 +40,7 @@ def _root(numerator: Any, n: int, sign: int) -> Any:
 
 def _turned(z: Number, numerator: int, n: int, sign: int) -> Number:
     root = complex(_root(numerator, n, sign))
-    parts = [None if not x else x for x in (root.real, root.imag)]
+    parts = [x or None for x in (root.real, root.imag)]
     return product(z, Number(*parts), lambda x, c: x if c == 1 else -x if c == -1 else x * c)
 
 
@@ -140,7 +140,7 @@ def lower(program: Program, node: Node, value: Tensor | Pair) -> Tensor | Pair:
         raise NoLoweringError
     rows, half = z[0].shape[:-1], (*z[0].shape[:-1], n // 2 + 1)
     if name == "irfft":
-        # The real part of the result is the same if the mirrored half is left out and the other doubled.
+        # The real part is the same if the mirrored half is left out and the other half doubled.
         copies = Symbol(
             program, program.constant(np.where(2 * np.arange(half[-1]) % n, 2, 1).astype(dtype))
         )
@@ -154,4 +154,4 @@ def lower(program: Program, node: Node, value: Tensor | Pair) -> Tensor | Pair:
     if name == "rfft":
         parts = [program.view(x, affine.identity(half), half) for x in parts]
     parts = [(Symbol(program, x) * scale).tensor for x in parts]
-    return parts[0] if name == "irfft" else Pair(*parts)  # type: ignore[no-any-return]
+    return parts[0] if name == "irfft" else Pair(*parts)

@@ -12,6 +12,7 @@ from lazyad.graph.arrays import Shape
 #: The dtypes that kernels compute in, by NumPy's letters.
 DTYPES = "?bBhHiIlLqQfd"
 
+MEMORY_OPS = frozenset({"load", "store", "reduce", "scan"})
 TRANSCENDENTAL = frozenset(
     [
         "exp",
@@ -42,7 +43,7 @@ TRANSCENDENTAL = frozenset(
     ]
 )
 #: The elementwise instructions, named as NumPy's ufuncs, with the kinds of dtype that they take.
-#: Besides them there are `where`, `cast`, and the chain rule's `times`, `over` and `times_gradient`.
+#: `times`, `over` and `times_gradient` are the chain rule's. There are also `where` and `cast`.
 ELEMENTWISE = {
     **dict.fromkeys(TRANSCENDENTAL, "f"),
     **dict.fromkeys(["divide", "sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fmod"], "f"),
@@ -81,6 +82,10 @@ class Instruction(NamedTuple):
     dtype: str
     args: tuple[int, ...]
     detail: Any
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return self.args[len(self.args) - len(self.detail.position_strides) :]
 
 
 class Place(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyad.compiler import affine
-from lazyad.compiler.symbols import NoLoweringError, Symbol, at
+from lazyad.compiler.symbols import NoLoweringError, Symbol, at, select, where
 from lazyad.compiler.tensors import BOOL, Program, Tensor
 from lazyad.graph.arrays import Shape
 from lazyad.graph.nodes import Node
@@ -27,8 +27,8 @@ class Routine(NamedTuple):
     """A Fortran call, repeated over the leading axes of its arrays, all of which are in C order."""
 
     name: str
-    count: int
-    #: Constants as bytes; and for an array, ("read" | "overwritten", argument) or ("new", shape, dtype).
+    repeats: int
+    #: A constant as bytes; an array as ("read" | "overwritten", argument) or ("new", shape, dtype).
     parameters: tuple[Any, ...]
 
 
@@ -38,7 +38,7 @@ def _call(program: Program, name: str, batch: Shape, *parameters: Any) -> list[T
     described, results = [], []
     for parameter in parameters:
         if isinstance(parameter, int | np.generic):
-            parameter = (np.intc(parameter) if type(parameter) is int else parameter).tobytes()
+            parameter = np.array(parameter, getattr(parameter, "dtype", _INT)).tobytes()
         elif isinstance(parameter, tuple) and parameter[0] == "new":
             results.append(parameter[1:])
         elif isinstance(parameter, tuple):
@@ -165,10 +165,10 @@ def _eliminated(rows: Rows) -> tuple[Rows, list[Any]]:
             for j in range(k, len(rows[k])):
                 pair = rows[k][j], rows[i][j]
                 rows[k][j], rows[i][j] = (
-                    np.where(swaps[-1], *pair[::-1]),
-                    np.where(swaps[-1], *pair),
+                    where(swaps[-1], *pair[::-1]),
+                    where(swaps[-1], *pair),
                 )
-        inverse = 1 / np.where(rows[k][k] == 0, 1, rows[k][k])
+        inverse = 1 / where(rows[k][k] == 0, 1, rows[k][k])
         for row in rows[k + 1 :]:
             factor = row[k] * inverse
             row[k + 1 :] = [
@@ -224,7 +224,7 @@ def _pivots(program: Program, a: Tensor) -> tuple[Callable[[str, Callable[..., A
     one = Symbol(program, program.scalar(1, a.dtype, batch))
     if n <= _SMALL_ORDER:
         rows, swaps = _eliminated(_entries(program, a))
-        sign = reduce(lambda sign, swap: np.where(swap, -sign, sign), swaps, one)
+        sign = reduce(lambda sign, swap: where(swap, -sign, sign), swaps, one)
         folds = {"add": add, "multiply": mul}
         return lambda fold, f: reduce(folds[fold], [f(rows[k][k]) for k in range(n)]), sign
     factors, order, _ = _factors(program, a)
@@ -233,7 +233,7 @@ def _pivots(program: Program, a: Tensor) -> tuple[Callable[[str, Callable[..., A
     kept = Symbol(program, order) == Symbol(
         program, program.constant(np.arange(1, n + 1, dtype=_INT))
     )
-    signs = program.cast(np.where(kept, 1.0, -1.0).tensor, a.dtype)  # type: ignore[attr-defined]
+    signs = program.cast(where(kept, 1.0, -1.0).tensor, a.dtype)
     sign = Symbol(program, program.reduce("multiply", signs, last))
     return lambda fold, f: Symbol(program, program.reduce(fold, f(diagonal).tensor, last)), sign
 
@@ -282,7 +282,7 @@ def _cholesky(program: Program, node: Node, a: Tensor) -> Tensor:
         )
         program.check((Symbol(program, status) != 0).tensor)
         below = Symbol(program, program.constant(np.tri(n, dtype=bool)))
-        return np.where(below, Symbol(program, factor), zero).tensor  # type: ignore[attr-defined, no-any-return]
+        return select(program, (below, Symbol(program, factor), zero), a.dtype)
     rows = _entries(program, a)
     for i, row in enumerate(rows):
         for j in range(i + 1):

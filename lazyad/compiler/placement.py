@@ -77,7 +77,8 @@ def _repeats(view: Tensor) -> bool:
 def _is_cheaper_rebuilt(update: Tensor) -> bool:
     """Tell whether to choose between the old and the new value at every element of the array."""
     base, value = update.args
-    if update.size <= 4 * SHORT or not affine.is_box(update.attr[0]):
+    # A kernel tests positions as 32-bit integers.
+    if not 4 * SHORT < update.size < 1 << 30 or not affine.is_box(update.attr[0]):
         return False
     if 4 * value.size >= 3 * update.size:
         return True

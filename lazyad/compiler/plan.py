@@ -45,7 +45,7 @@ def is_native(array: Any) -> bool:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """A long trace makes millions of objects, none of them garbage; scanning them doubles the time."""
+    """A long trace makes millions of objects and no garbage; scanning them doubles the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -56,7 +56,7 @@ def _no_collection() -> Iterator[None]:
 
 
 class Plan:
-    """Computes `outputs` from new values of `inputs`, by way of the nodes in `order`, guards included.
+    """Computes `outputs` from new values of `inputs`, through the nodes and guards in `order`.
 
     `run(workspace, *arguments, *results)` fills the results, which are new arrays in C order. The
     arguments must lie in memory as `examples` do. One workspace serves one call at a time.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyad.compiler import affine
-from lazyad.compiler.symbols import NoLoweringError, Symbol, select
+from lazyad.compiler.symbols import NoLoweringError, Symbol, select, where
 from lazyad.compiler.tensors import INDEX, Program, Tensor
 from lazyad.graph.arrays import Shape
 from lazyad.ops.indexing import ARRAY
@@ -16,7 +16,7 @@ from lazyad.ops.indexing import ARRAY
 class _Selection(NamedTuple):
     shape: Shape
     #: The regular part of the index; it is 0 on the axes that `positions` give.
-    index: affine.Index
+    index: affine.Index  # type: ignore[assignment]
     axes: tuple[int, ...]
     positions: tuple[Tensor, ...]
 
@@ -86,7 +86,7 @@ def _in_range(program: Program, position: Tensor, size: int) -> Tensor:
     given = Symbol(program, program.cast(position, INDEX))
     is_bad = (given < -size) | (given >= size)
     program.check(is_bad.tensor)
-    return select(program, (is_bad, 0, np.where(given < 0, given + size, given)), INDEX)
+    return select(program, (is_bad, 0, where(given < 0, given + size, given)), INDEX)
 
 
 def _as_affine(position: Tensor, axes: Sequence[int], shape: Shape) -> affine.Affine | None:

@@ -29,7 +29,7 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, program: Program, tensor: Tensor, *, weak: bool = False) -> None:
         self.program, self.tensor, self.weak = program, tensor, weak
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any) -> "Symbol":  # type: ignore[override]
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any) -> "Symbol":
         return Symbol(self.program, apply_ufunc(self.program, ufunc, inputs))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -44,6 +44,11 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
         """Return `self[..., *position]`."""
         shape = self.tensor.shape[: len(self.tensor.shape) - len(position)]
         return Symbol(self.program, self.program.view(self.tensor, at(shape, position), shape))
+
+
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """np.where, whose annotations do not admit symbols."""
+    return np.where(condition, a, b)
 
 
 def at(batch: Shape, position: Sequence[int]) -> affine.Index:
@@ -108,7 +113,7 @@ def apply_ufunc(program: Program, ufunc: Any, operands: Sequence[Any], name: str
     return program.cast(expansion(*(Symbol(program, arg) for arg in args)).tensor, dtype)
 
 
-def _power(x: Symbol, exponent: Any) -> Any:
+def _power(x: Symbol, exponent: Any) -> Symbol | None:
     """Write a small whole or half power with products and a root."""
     whole, fraction = divmod(abs(float(exponent)), 1)
     if whole + 4 * fraction > _LARGEST_EXPANDED_POWER or fraction not in (0, 0.5):
@@ -118,10 +123,10 @@ def _power(x: Symbol, exponent: Any) -> Any:
     if (
         fraction and exponent != 0.5
     ):  # NumPy takes 0.5 for sqrt, where the others differ at -0, -inf
-        x = np.where(x == -np.inf, np.inf, x + 0.0)  # type: ignore[assignment]
+        x = where(x == -np.inf, np.inf, x + 0.0)
     result: Any = np.sqrt(x) if fraction else None
     for position, digit in enumerate(reversed(f"{int(whole):b}")):
         x = x * x if position else x
         if digit == "1":
             result = x if result is None else result * x
-    return 1 / result if exponent < 0 else result
+    return Symbol(x.program, (1 / result if exponent < 0 else result).tensor)

@@ -138,7 +138,7 @@ class _Exits:
             details += [f"dtype={array.dtype}"] if array.dtype != float else []
         details += [f"name={node.name!r}"] if node.name is not None else []
         details += [f"operator={node.operator}"] if node.operator else []
-        return f"{kind}({', '.join(details + [state] if state else details)})"
+        return f"{kind}({', '.join(filter(None, [*details, state]))})"
 
 
 @extends(LeafNode)

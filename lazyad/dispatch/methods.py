@@ -23,7 +23,7 @@ _SAME_AS_FUNCTION = (
 class FlatIterator:
     """What `.flat` gives: the elements in C order, to read or to write."""
 
-    def __init__(self, array: ArrayNode) -> None:
+    def __init__(self, array: Any) -> None:
         self.base = array
 
     def __len__(self) -> int:
@@ -111,7 +111,7 @@ class _Methods:
             raise unsupported("ndarray.resize with refcheck=True", "Use reshape, or np.pad.")
         shape = views.as_shape(shape[0] if len(shape) == 1 else shape)
         kept = self.ravel()[: prod(shape)]
-        resized = np.pad(kept, (0, prod(shape) - kept.size)).reshape(shape).copy()
+        resized: Any = np.pad(kept, (0, prod(shape) - kept.size)).reshape(shape).copy()
         self.node, self.layout = resized.node, None
 
     def __copy__(self: Any) -> Any:

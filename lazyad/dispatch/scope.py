@@ -64,7 +64,7 @@ def _scoped_class(module: ModuleType) -> type:
 
 
 _CLASSES = {module: _scoped_class(module) for module in (np, np.linalg, math)}
-_BY_ORIGINAL = {
+_BY_ORIGINAL: dict[int, Any] = {
     id(stand_in._lazyad_original): stand_in
     for stand_ins in FOR_USERS.values()
     for stand_in in stand_ins.values()
@@ -101,11 +101,12 @@ class _Swaps:
         with self.lock:
             self.scopes -= 1
             while not self.scopes and self.names:
-                namespace, name, stand_in = self.names.pop()
-                if namespace.get(name) is stand_in:
-                    namespace[name] = stand_in._lazyad_original
+                namespace, name, original = self.names.pop()
+                if namespace.get(name) is _BY_ORIGINAL[id(original)]:
+                    namespace[name] = original
             while not self.scopes and self.classes:
-                module, module.__class__ = self.classes.pop()
+                module, kind = self.classes.pop()
+                module.__class__ = kind
 
     def _find_user_modules(self) -> None:
         modules = list(sys.modules.values())
@@ -127,7 +128,7 @@ class _Swaps:
             self.imported[id(namespace)] = len(namespace), names
         for name in names:
             if (stand_in := _BY_ORIGINAL.get(id(namespace.get(name)))) is not None:
-                self.names.append((namespace, name, stand_in))
+                self.names.append((namespace, name, namespace[name]))
                 namespace[name] = stand_in
 
 
@@ -162,14 +163,20 @@ class Entered(ContextDecorator):
         return Entered(self.namespace)
 
 
+def innermost(function: Any) -> Any:
+    """Return the function behind partial applications, decorators and a callable object."""
+    while (
+        inner := function.func
+        if isinstance(function, partial)
+        else getattr(function, "__wrapped__", None)
+    ):
+        function = inner
+    return function if hasattr(function, "__globals__") else type(function).__call__
+
+
 def around(function: Callable[..., Any]) -> Entered:
     """Return the scope in which a transform runs `function`."""
-    while isinstance(function, partial):
-        function = function.func
-    function = getattr(function, "__wrapped__", function)
-    return Entered(
-        getattr(function, "__globals__", None) or getattr(function.__call__, "__globals__", {})
-    )  # type: ignore[operator]
+    return Entered(getattr(innermost(function), "__globals__", {}))
 
 
 def trace() -> Entered:

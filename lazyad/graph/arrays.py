@@ -50,7 +50,7 @@ def same_bits(a: Any, b: Any) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     if a.nbytes <= _SMALL_BYTES or a.itemsize not in (1, 2, 4, 8):
-        return a.tobytes() == b.tobytes()
+        return bool(a.tobytes() == b.tobytes())
     return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numpy._core.umath import _extobj_contextvar  # type: ignore[attr-defined]
+from numpy._core.umath import _extobj_contextvar
 
 #: Returns an object that is replaced whenever the settings change; np.geterr is too slow to poll.
 current_settings = _extobj_contextvar.get

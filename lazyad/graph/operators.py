@@ -1,7 +1,7 @@
 """Operators: a function, a trait that says how it is applied, and its gradient rules."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -46,13 +46,13 @@ class Operator:
             raise TypeError(f"{cls.__name__} needs a function, not {type(function).__name__}")
         function = getattr(function, "_lazyad_original", function)
         key = cls, function if isinstance(function, Hashable) else id(function)
-        operator: Self | None = _instances.get(key)
+        operator = _instances.get(key)
         if operator is None:
             operator = super().__new__(cls)
             operator.function = function
             operator.forward = _shielded(_applier(operator, function))
             operator = _instances.setdefault(key, operator)
-        return operator
+        return cast(Self, operator)
 
     @property
     def name(self) -> str:

@@ -37,7 +37,8 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     """Record a call, compute it unless that is put off, and return the result as an array."""
     state = local.state
     ready = not state.lazy
-    inputs, values = [], []
+    inputs: list[Node] = []
+    values = []
     sources = active = 0
     for arg in args:
         if isinstance(arg, ArrayNode):

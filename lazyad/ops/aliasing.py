@@ -136,7 +136,7 @@ def _follow(view: View, parent: Any) -> Any:
 class _Place(NamedTuple):
     """Where a view lies in its base: `base[index]`, transposed by `axes`, lacks only unit axes."""
 
-    index: Index
+    index: Index  # type: ignore[assignment]
     arrays: tuple[Any, ...]
     axes: tuple[int, ...]
 

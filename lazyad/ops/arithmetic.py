@@ -108,6 +108,7 @@ _extremum(np.minimum, np.less, skips_nan=False)
 _extremum(np.fmax, np.greater, skips_nan=True)
 _extremum(np.fmin, np.less, skips_nan=True)
 
+_ufunc: Any
 for _ufunc in np.floor, np.ceil, np.trunc, np.rint, np.spacing:
     elementwise(_ufunc, "real", None)
 elementwise(np.floor_divide, "real positive", None, None)

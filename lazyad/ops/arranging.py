@@ -73,14 +73,18 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
     return padded
 
 
+def _triangle(m: Any, k: int) -> Any:
+    return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
+
+
 @implements(np.tril, samples=[sample(arr(2, 3, 4)), sample(arr(3, 3), -1)])
 def tril(m: Any, k: int = 0) -> Any:
-    return np.where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, np.zeros((), m.dtype))
+    return np.where(_triangle(m, k), m, np.zeros((), m.dtype))
 
 
 @implements(np.triu, samples=[sample(arr(2, 3, 4), 1)])
 def triu(m: Any, k: int = 0) -> Any:
-    return np.where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), np.zeros((), m.dtype), m)
+    return np.where(_triangle(m, k - 1), np.zeros((), m.dtype), m)
 
 
 @implements(np.diag, samples=[sample(arr(3), -1), sample(arr(3, 4), 1)])
@@ -96,7 +100,7 @@ def diag(v: Any, k: int = 0) -> Any:
 
 
 @implements(np.meshgrid, arrays=64, samples=[sample(arr(3), arr(4), arr(2), sparse=True)])
-def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: Any = "xy") -> Any:
     outlines = np.meshgrid(*(np.empty(x.size, bool) for x in xi), sparse=True, indexing=indexing)
     grids = [x.reshape(outline.shape) for x, outline in zip(xi, outlines, strict=True)]
     if not sparse:

@@ -10,7 +10,12 @@ from lazyad.graph.operators import Operator, Rule
 from lazyad.graph.record import call
 from lazyad.ops.declare import arr, implements, primitive, sample
 
-_OPPOSITE = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
+_OPPOSITE: dict[Any, Any] = {
+    None: "forward",
+    "backward": "forward",
+    "forward": "backward",
+    "ortho": "ortho",
+}
 
 
 def _resized(x: Any, n: int) -> Any:
@@ -23,16 +28,16 @@ def _copies(n: int, like: Any) -> Any:
     return np.where(2 * np.arange(n // 2 + 1) % n == 0, 1, 2).astype(np.finfo(like.dtype).dtype)
 
 
-def _rfft_rule(g: Any, y: Any, x: Any, n: int, norm: str | None) -> Any:
+def _rfft_rule(g: Any, y: Any, x: Any, n: int, norm: Any) -> Any:
     return np.fft.irfft(np.conjugate(g) / _copies(n, g), n, norm=_OPPOSITE[norm])
 
 
-def _irfft_rule(g: Any, y: Any, x: Any, n: int, norm: str | None) -> Any:
+def _irfft_rule(g: Any, y: Any, x: Any, n: int, norm: Any) -> Any:
     return np.conjugate(np.fft.rfft(g, norm=_OPPOSITE[norm])) * _copies(n, g)
 
 
 def _transform(function: Any, rule: Rule, domain: str) -> Operator:
-    def infer(x: Node, n: int, norm: str | None) -> tuple[Shape, Any]:
+    def infer(x: Node, n: int, norm: Any) -> tuple[Shape, Any]:
         row = function(np.zeros(x.shape[-1], x.dtype), n, norm=norm)
         return x.shape[:-1] + row.shape, row.dtype
 
@@ -41,7 +46,7 @@ def _transform(function: Any, rule: Rule, domain: str) -> Operator:
     samples = [sample(arr(2, 6, domain=domain)), sample(arr(3, 2, domain=domain), 7, 0, "ortho")]
 
     @implements(function, samples=samples)
-    def transform(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+    def transform(a: Any, n: int | None = None, axis: int = -1, norm: Any = None) -> Any:
         if n is None:
             n = 2 * (a.shape[axis] - 1) if from_half else a.shape[axis]
         rows = _resized(np.swapaxes(a, axis, -1), n // 2 + 1 if from_half else n)
@@ -60,7 +65,7 @@ def _over_axes(function: Any, last: Any, others: Any, default_axes: Any) -> None
     from_half = last is np.fft.irfft
 
     @implements(function, samples=[sample(arr(2, 3, 4)), sample(arr(3, 4), (4, 3), (0, 1))])
-    def transform(a: Any, s: Any = None, axes: Any = default_axes, norm: str | None = None) -> Any:
+    def transform(a: Any, s: Any = None, axes: Any = default_axes, norm: Any = None) -> Any:
         axes = range(-(a.ndim if s is None else len(s)), 0) if axes is None else axes
         sizes = [None] * len(axes) if s is None else s
         steps = [(others, n, axis) for n, axis in zip(sizes, axes, strict=True)]

@@ -22,8 +22,8 @@ def destination(array: Any) -> Any:
         raise ConversionError(
             located(
                 "a node cannot be stored in a plain array, which would lose its place in the graph",
-                "Write `a = a + node` for `a += node`, or make the array with np.zeros_like(node),\n"
-                "or inside the transformed function or lazyad.trace().",
+                "Write `a = a + node` for `a += node`, or make the array with np.zeros_like(node)"
+                "\nor inside the transformed function or lazyad.trace().",
             )
         )
     return array

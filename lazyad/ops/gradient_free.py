@@ -114,6 +114,7 @@ def _without_gradient(function: Any, *args: Any, fixed_shape: bool = True) -> No
         return through_numpy(function, args, kwargs, fixed_shape=fixed_shape)
 
 
+_function: Any
 for _function in np.argsort, np.nanargmax, np.nanargmin, np.isposinf, np.isneginf, np.isreal:
     _without_gradient(_function, arr(3, 4))
 for _function in np.isclose, np.allclose, np.array_equal, np.array_equiv, np.isin:

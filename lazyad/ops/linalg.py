@@ -8,6 +8,7 @@ from numpy.linalg import LinAlgError
 
 from lazyad.graph.arrays import Shape, namespace
 from lazyad.graph.nodes import Node
+from lazyad.graph.operators import Operator
 from lazyad.graph.record import call, unpack
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.chain import over
@@ -130,7 +131,7 @@ def _no_third_derivative(*_: Any) -> Any:
     raise unsupported("the third derivative of np.linalg.det", "Use np.linalg.slogdet.")
 
 
-COFACTOR_CHANGE = primitive(
+COFACTOR_CHANGE: Operator = primitive(
     cofactor_change,
     "numpy",
     like_first,

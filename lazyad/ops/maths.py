@@ -33,6 +33,7 @@ elementwise(np.arcsinh, "real", lambda g, y, x: over(g, np.cosh(y)))
 elementwise(np.arccosh, "above_one", lambda g, y, x: over(g, np.sqrt(x - 1) * np.sqrt(x + 1)))
 elementwise(np.arctanh, "unit", lambda g, y, x: over(g, (1 - x) * (1 + x)))
 
+_ufunc: Any
 for _ufunc in np.deg2rad, np.radians:
     elementwise(_ufunc, "real", lambda g, y, x: g * (pi / 180), expansion=lambda x: x * (pi / 180))
 for _ufunc in np.rad2deg, np.degrees:

@@ -5,7 +5,6 @@ The results are Python floats, with Python's exceptions, and the rules are those
 
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from lazyad.ops import arithmetic, maths  # noqa: F401 - they declare the ufuncs
 from lazyad.ops.declare import UFUNCS, primitive
 
 
-def _on_floats(function: Callable[..., Any], ufunc: Any) -> Operator:
+def _on_floats(function: Any, ufunc: Any) -> Operator:
     def forward(*numbers: Any) -> Any:
         return function(*map(float, numbers))
 

@@ -121,7 +121,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
 
 @implements(np.compress, arrays=2, samples=[sample(_MASK[0], arr(3, 4), axis=1)])
 def compress(condition: Any, a: Any, axis: int | None = None) -> Any:
-    return take(a, *nonzero(condition), axis)
+    return take(a, nonzero(condition)[0], axis)
 
 
 @implements(np.extract, arrays=2, samples=[sample(_MASK, arr(3, 4))])

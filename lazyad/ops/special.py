@@ -5,6 +5,7 @@ from math import pi, sqrt
 import numpy as np
 from scipy import special
 
+from lazyad.graph.operators import Operator
 from lazyad.graph.record import call
 from lazyad.ops.chain import over, times
 from lazyad.ops.declare import broadcasting, elementwise
@@ -27,7 +28,7 @@ elementwise(special.erfc, "real", lambda g, y, x: times(g, -2 / sqrt(pi) * np.ex
 elementwise(special.ndtr, "real", lambda g, y, x: times(g, np.exp(-0.5 * x * x) / sqrt(2 * pi)))
 elementwise(special.gamma, "positive", lambda g, y, x: times(g, y * special.digamma(x)))
 elementwise(special.gammaln, "positive", lambda g, y, x: times(g, special.digamma(x)))
-POLYGAMMA = broadcasting(
+POLYGAMMA: Operator = broadcasting(
     special.polygamma,
     None,
     lambda g, y, n, x: times(g, call(POLYGAMMA, n + 1, x)),

@@ -50,7 +50,9 @@ def _as_index_array(item: Any) -> Any:
 
 def parse_index(x: Any, index: Any) -> tuple[Index, list[Any]]:
     """Split an index into its static form and its integer arrays."""
-    items, arrays, masks = [], [], []
+    items: list[Any] = []
+    arrays: list[Any] = []
+    masks = []
     for item in index if isinstance(index, tuple) else (index,):
         kind = type(item)
         if kind is slice:

@@ -157,6 +157,7 @@ def _at_least(function: Any) -> None:
         return found[0] if len(found) == 1 else tuple(found)
 
 
+_function: Any
 for _function in np.atleast_1d, np.atleast_2d, np.atleast_3d:
     _at_least(_function)
 

@@ -34,8 +34,8 @@ class Loans:
             self.loans.append((given, array, array.node))
         return array
 
-    def written(self) -> list[tuple[Any, ArrayNode]]:
-        """List the arguments that were written to, with their nodes. None may overlap another."""
+    def written(self) -> list[ArrayNode]:
+        """List the arrays that were written to, none of which may overlap another argument."""
         found = [(given, array) for given, array, node in self.loans if array.node is not node]
         for given, array in found:
             for other, other_array, _ in self.loans:
@@ -48,7 +48,7 @@ class Loans:
                             "Pass a copy of one of them.",
                         )
                     )
-        return found
+        return [array for _, array in found]
 
     def end(self, results: Sequence[Any], since: int) -> None:
         """Copy whatever the graph of `results` has borrowed, since it outlives the call."""

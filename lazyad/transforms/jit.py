@@ -46,17 +46,19 @@ class _Jitted:
                 return self.function(*args, **kwargs)
         if not self.is_compiled or errors_are_raised():
             return self.function(*args, **kwargs)
-        from lazyad.transforms.versions import Arguments, trace_call  # this loads LLVM
+        # Imported here because they load LLVM.
+        from lazyad.transforms.arguments import Arguments
+        from lazyad.transforms.tracing import trace_call
 
         if self.rules != ledger.rules:
             self.versions, self.recent, self.rules = OrderedDict(), _no_version, ledger.rules
         static = self.static | {k + len(args) for k in self.static if isinstance(k, int) and k < 0}
-        arguments = Arguments(args, kwargs, static.__contains__)
+        arguments = Arguments(args, kwargs, static)
         is_as_given = all(a is b for a, b in zip(arguments.given, arguments.leaves, strict=True))
         for version in self.versions.get(arguments.key, ()):
             if version.replay is tried and is_as_given:
                 continue
-            if (result := arguments.replayed_by(version.replay, version.written)) is not MISS:
+            if (result := version(arguments)) is not MISS:
                 self.replays += 1
                 self._prefer(arguments.key, version)
                 return result

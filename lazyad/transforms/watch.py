@@ -16,9 +16,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from lazyad.dispatch.scope import innermost
 from lazyad.errors import is_installed, is_own
 from lazyad.graph.handles import ArrayNode, LeafNode
 from lazyad.graph.leaves import notice_writes
+from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
 from lazyad.transforms.contents import unchanged_test
 from lazyad.transforms.source import FunctionSource
@@ -82,7 +84,7 @@ class Watch:
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self._source = FunctionSource()
-        #: For each test: what it is about, its code, and whether a change may be a cache filling up.
+        #: For each test: its subject, its code, and whether a change may be a cache filling up.
         self._tests: list[tuple[str, str, bool]] = []
         self._seen: dict[int, Any] = {}
         self._names: set[str] = set()
@@ -93,13 +95,13 @@ class Watch:
         )
         #: State on which a replay does not depend, provided that the trace has left it alone.
         self._during_trace: list[tuple[str, Callable[[], Any], Any]] = []
-        self._packages = {_package_of(_innermost(roots[0]))} - {
+        self._packages = {_package_of(innermost(roots[0]))} - {
             "numpy",
             "lazyad",
             "builtins",
             "functools",
         }
-        self._pending += [(np.random.mtrand._rand, "np.random", 0), (random._inst, "random", 0)]  # type: ignore[attr-defined]
+        self._pending += [(np.random.mtrand._rand, "np.random", 0), (random._inst, "random", 0)]
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.popleft())
@@ -195,6 +197,8 @@ class Watch:
         if isinstance(array, LeafNode):
             # Its value is an input of the plan. Only a change that the trace makes matters.
             self._once(f"it changes {label}", lambda: _leaf_state(array.node))
+        elif not array.node.sources & ledger.live:  # it may be an earlier call's borrowed array
+            self._pending.append((array.node.output, label, 0))
 
     def _function(self, function: FunctionType, depth: int) -> None:
         code = function.__code__
@@ -224,7 +228,7 @@ class Watch:
                     (sys.modules.get(part), name, 0) for part in (name, name.split(".")[0])
                 ]
             elif opname in _GLOBAL_OPS:
-                is_builtin = name not in function.__globals__ and name in function.__builtins__  # type: ignore[attr-defined]
+                is_builtin = name not in function.__globals__ and name in function.__builtins__
                 if name in _REFLECTION:
                     self._names.add(name)
                 if name in ("globals", "eval"):
@@ -331,14 +335,6 @@ def _names_in(code: CodeType) -> tuple[tuple[str, str], ...]:
     found = [(i.opname, i.argval) for i in dis.get_instructions(code) if i.opcode in dis.hasname]
     inner = [pair for c in code.co_consts if isinstance(c, CodeType) for pair in _names_in(c)]
     return tuple(dict.fromkeys(found + inner))
-
-
-def _innermost(function: Callable[..., Any]) -> Any:
-    while inner := getattr(function, "__wrapped__", None) or (
-        isinstance(function, functools.partial) and function.func
-    ):
-        function = inner
-    return function
 
 
 def _package_of(thing: Any) -> str:

@@ -122,6 +122,12 @@ class Function:
             parts = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
         return parts[0]
 
+    def halves(self, value: Value) -> list[Value]:
+        half = value.lanes // 2
+        if half == 1:
+            return [self.lane(value, 0), self.lane(value, 1)]
+        return [self.shuffle(value, range(start, start + half)) for start in (0, half)]
+
     def lane(self, value: Value, position: int) -> Value:
         return (
             self.pure(f"extractelement {value}, i32 {position}", value.element)

@@ -11,10 +11,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from lazyad.compiler.assignments import ForeignCall
-from lazyad.compiler.buffers import Buffer
-from lazyad.compiler.cpu.ir import Function, Value, literal
+from lazyad.compiler.cpu.convention import definition, pointer_at, pointer_word, word, word_address
+from lazyad.compiler.cpu.ir import Function, literal
 from lazyad.compiler.cpu.machine import Code
-from lazyad.compiler.cpu.printer import BLOCK_BITS, pointer_at, print_kernel, word
+from lazyad.compiler.cpu.printer import print_kernel
 from lazyad.compiler.cpu.runtime import MOST_THREADS, runtime
 from lazyad.compiler.describing import Call, Catalogue
 from lazyad.compiler.fusion import Nest
@@ -58,11 +58,11 @@ def _print_routine_call(arity: int, name: str, declarations: set[str]) -> str:
             array = f.offset(
                 pointer_at(f, position), "i8", f.binary("mul", turn, word(f, position + 1))
             )
-            constant = f.offset(Value("%words", "ptr"), "i64", position + 2)
+            constant = word_address(f, position + 2)
             args.append(f.select(f.binary("icmp slt", word(f, position + 1), 0), constant, array))
         f.lines.append(f"call void {routine.name}({', '.join(map(str, args))})")
     f.lines.append("ret i32 0")
-    return f.text(f"i32 @{name}(ptr %blocks, ptr %words)")
+    return definition(f, name)
 
 
 def _compile(wanted: Sequence[Kernel | int]) -> dict[Kernel | int, _Compiled]:
@@ -70,9 +70,9 @@ def _compile(wanted: Sequence[Kernel | int]) -> dict[Kernel | int, _Compiled]:
     missing = [what for what, compiled in found.items() if compiled is None]
     declarations: set[str] = set()
     texts = [
-        (_print_routine_call if isinstance(what, int) else print_kernel)(
-            what, f"k{k}", declarations
-        )  # type: ignore[arg-type]
+        _print_routine_call(what, f"k{k}", declarations)
+        if isinstance(what, int)
+        else print_kernel(what, f"k{k}", declarations)
         for k, what in enumerate(missing)
     ]
     if missing:
@@ -97,10 +97,6 @@ def _routine_address(name: str) -> int:
     return int(open_capsule(capsule, name_of(capsule)))
 
 
-def _pointer(buffer: Buffer, elements: int = 0) -> int:
-    return int((buffer.offset + elements * buffer.dtype.itemsize) << BLOCK_BITS | buffer.block)
-
-
 def _routine_words(step: ForeignCall) -> list[int]:
     name, count, parameters = step.what
     words, arrays = [_routine_address(name), count], iter(step.operands)
@@ -109,7 +105,7 @@ def _routine_words(step: ForeignCall) -> list[int]:
             words += [0, -1, int(np.frombuffer(parameter.ljust(8, b"\0"), np.int64)[0])]
         else:
             buffer = next(arrays)
-            words += [_pointer(buffer), buffer.nbytes // count, 0]
+            words += [pointer_word(buffer), buffer.nbytes // count, 0]
     return words
 
 
@@ -130,7 +126,7 @@ class _Table:
         self.words += [function, len(words), *words]
 
     def call(self, call: Call) -> None:
-        words = [_pointer(*address) for address in call.addresses]
+        words = [pointer_word(*address) for address in call.addresses]
         if self.kernels[call.kernel].open_loop is not None:
             words.append(
                 call.extent
@@ -214,7 +210,7 @@ def link(
             *np.ravel([array.shape, array.strides], "F").astype(int).tolist(),
         )
     ]
-    found = []
+    found: list[Segment] = []
     for steps, start in zip(segments, starts, strict=True):
         releases = sum(map(_cycles, steps)) >= _WORTH_RELEASING
         header = [

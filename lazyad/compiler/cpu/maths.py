@@ -252,7 +252,8 @@ def _call_shared(function: Function, writer: Writer, name: str, args: Sequence[V
     """Call a function on a scalar, or on each register's worth of a vector."""
     _, element, lanes = args[0]
     native = host().vector_bytes // _FORMATS[element].dtype().itemsize if lanes else 0
-    symbol = f"_ZGV{_VECTOR_ABI.get(host().vector_bytes)}N{native}{'v' * len(args)}_{_c_name(name, element)}"
+    variant = f"{_VECTOR_ABI.get(host().vector_bytes)}N{native}{'v' * len(args)}"
+    symbol = f"_ZGV{variant}_{_c_name(name, element)}"
     if (
         writer is _lane_by_lane
         and name not in INLINE

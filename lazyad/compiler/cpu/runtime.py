@@ -57,11 +57,12 @@ done:
 
 
 def _field(name: str, kind: str, base: str, offset: int) -> str:
-    return f"%{name}.at = getelementptr i8, ptr %{base}, i64 {offset}\n  %{name} = load {kind}, ptr %{name}.at"
+    address = f"%{name}.at = getelementptr i8, ptr %{base}, i64 {offset}"
+    return f"{address}\n  %{name} = load {kind}, ptr %{name}.at"
 
 
-# `self` is an array of words: [records, constants, scratch offset, release the GIL?, arrays to check,
-# ndarray's type], then for each of those arrays [scalar type, ndim, *(extent, stride)].
+# `self` is an array of words: [records, constants, scratch offset, release the GIL?, arguments,
+# ndarray's type], then for each argument [scalar type, ndim, *(extent, stride)].
 # Block -1 holds the number of blocks.
 _ENTRY = f"""
 declare ptr @PyEval_SaveThread()
@@ -174,13 +175,14 @@ done:
 }}
 """
 
-# The words of `tiles` are [tiles, threads, scratch bytes per thread, *(address of a tile's records)].
+# The words of `tiles` are [tiles, threads, scratch bytes per thread, *(a tile's first record)].
 # Each thread starts on its own share of the tiles, which its cache may still hold, and then helps
 # with the others'. The caller waits only for workers that have joined in, so it never depends on
 # one that is asleep or descheduled. If the pool is taken, the caller runs all tiles itself.
 _POOL = f"""
 %seat = type {{ i64, i64, ptr, [13 x i64] }}  ; next tile, is asleep, the lock that it sleeps on
-%pool = type {{ i64, i64, [14 x i64], i64, ptr, ptr, [13 x i64], i64, i64, [14 x i64], [{MOST_THREADS} x %seat] }}
+%pool = type {{ i64, i64, [14 x i64], i64, ptr, ptr, [13 x i64], i64, i64, [14 x i64],
+               [{MOST_THREADS} x %seat] }}
 @pool = global %pool zeroinitializer, align 128
 @taken = alias i64, getelementptr (%pool, ptr @pool, i32 0, i32 0)
 @workers = alias i64, getelementptr (%pool, ptr @pool, i32 0, i32 1)

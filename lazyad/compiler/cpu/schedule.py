@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from lazyad.compiler.cpu.machine import host
 from lazyad.compiler.cpu.maths import INLINE
-from lazyad.compiler.kernels import COSTS, Instruction, Kernel
+from lazyad.compiler.kernels import COSTS, MEMORY_OPS, Instruction, Kernel
 
-MEMORY_OPS = frozenset({"load", "store", "reduce", "scan"})
 _LIGHT_BODY = 12
 _FEW_FUNCTIONS = 8
 _HORIZONTAL_COST = 8
@@ -70,10 +69,7 @@ def _cost(kernel: Kernel, varies: Sequence[frozenset[int]], loop: int) -> float:
             total += count(loops) * COSTS.get(instruction.op, 1) / 2
             continue
         stride = abs(kernel.strides[instruction.detail.pointer][loop])
-        positions = instruction.args[
-            len(instruction.args) - len(instruction.detail.position_strides) :
-        ]
-        scattered = any(loop in varies[position] for position in positions)
+        scattered = any(loop in varies[position] for position in instruction.positions)
         each = lanes if scattered or stride > lanes else max(stride, 1)
         if instruction.op == "reduce":
             total += count(kept_loops(kernel, instruction)) * (each if stride else _HORIZONTAL_COST)

@@ -10,23 +10,23 @@ WIDEST_GROUP = 16
 
 
 class Lanes(NamedTuple):
-    """Which lanes are in use: the first `count` of `width`, and of those the ones in `mask`."""
+    """Which lanes are in use: the first `used` of `width`, and of those the ones in `mask`."""
 
     width: int
-    count: int
+    used: int
     mask: Value | None = None
 
     @property
     def is_full(self) -> bool:
-        return self.count == self.width and self.mask is None
+        return self.used == self.width and self.mask is None
 
     def as_mask(self, f: Function) -> Value:
-        first = vector([k < self.count for k in range(self.width)], "i1")
+        first = vector([k < self.used for k in range(self.width)], "i1")
         if self.mask is None:
             return first
         return (
             f.splat(self.mask, self.width)
-            if self.count == self.width
+            if self.used == self.width
             else f.binary("and", first, self.mask)
         )
 
@@ -44,7 +44,7 @@ def _each_lane(
     if lanes.mask is not None:
         spare = f.variable(element)
         f.set(spare, literal(0, element))
-    for k in range(max(lanes.count, 1)):
+    for k in range(max(lanes.used, 1)):
         cell = f.offset(pointer, element, k * stride)
         if offsets is not None:
             cell = f.offset(cell, element, f.lane(offsets, k))
@@ -129,7 +129,7 @@ def load_group(
 ) -> Value:
     """Load the `span` leading elements of each lane's group of `stride`, and all between them."""
     return _load_run(
-        f, pointer, element, Lanes(stride * lanes.width, stride * (lanes.count - 1) + span)
+        f, pointer, element, Lanes(stride * lanes.width, stride * (lanes.used - 1) + span)
     )
 
 
@@ -139,4 +139,4 @@ def store_group(f: Function, pointer: Value, values: Sequence[Value], lanes: Lan
     picks = [
         member * lanes.width + lane for lane in range(lanes.width) for member in range(len(values))
     ]
-    _store_run(f, pointer, f.shuffle(joined, picks), Lanes(len(picks), lanes.count * len(values)))
+    _store_run(f, pointer, f.shuffle(joined, picks), Lanes(len(picks), lanes.used * len(values)))

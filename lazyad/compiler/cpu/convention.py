@@ -1,0 +1,34 @@
+"""How the runtime calls a kernel: `i32 (ptr blocks, ptr words)`, which returns 1 if a check fails.
+
+A call's words are its pointers, then the open loop's extent, then the constants that vary.
+"""
+
+from lazyad.compiler.buffers import Buffer
+from lazyad.compiler.cpu.ir import Function, Value
+from lazyad.compiler.cpu.machine import WIDE_VECTORS
+
+# A pointer's word holds a block's number in these low bits, and above them an offset in bytes.
+_BLOCK_BITS = 20
+
+
+def pointer_word(buffer: Buffer, elements: int = 0) -> int:
+    return int((buffer.offset + elements * buffer.dtype.itemsize) << _BLOCK_BITS | buffer.block)
+
+
+def word_address(f: Function, position: int) -> Value:
+    return f.offset(Value("%words", "ptr"), "i64", position)
+
+
+def word(f: Function, position: int) -> Value:
+    return f.pure(f"load i64, {word_address(f, position)}", "i64")
+
+
+def pointer_at(f: Function, position: int) -> Value:
+    packed = word(f, position)
+    number = f.binary("and", packed, (1 << _BLOCK_BITS) - 1)
+    block = f.pure(f"load ptr, {f.offset(Value('%blocks', 'ptr'), 'ptr', number)}", "ptr")
+    return f.offset(block, "i8", f.binary("ashr", packed, _BLOCK_BITS))
+
+
+def definition(f: Function, name: str) -> str:
+    return f.text(f"i32 @{name}(ptr noalias %blocks, ptr noalias %words) {WIDE_VECTORS}")

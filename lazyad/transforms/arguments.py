@@ -1,0 +1,59 @@
+"""A jitted call's arguments, taken apart. Arrays and floats are traced, and all else is static."""
+
+from collections.abc import Container
+from types import MethodType
+from typing import Any
+
+import numpy as np
+from numpy import generic, ndarray
+
+from lazyad.compiler.plan import is_native
+from lazyad.graph.arrays import as_numeric
+from lazyad.transforms.contents import is_table
+from lazyad.transforms.trees import flatten
+
+IMMUTABLE = (int, float, complex, str, bytes, np.dtype, type, slice, range)
+
+
+def _is_traced(item: Any) -> bool:
+    is_number = type(item) is float or (isinstance(item, generic) and item.dtype.kind in "fiubc")
+    return is_number or isinstance(item, ndarray)
+
+
+def _as_native(item: Any) -> Any:
+    if not isinstance(item, ndarray):
+        return item
+    array = as_numeric(item, copy=False)
+    return array if is_native(array) else array.copy("K")
+
+
+def _traced_key(item: Any) -> Any:
+    return (item.shape, item.strides, item.dtype.type) if type(item) is ndarray else type(item)
+
+
+def _static_key(item: Any) -> Any:
+    if isinstance(item, (*IMMUTABLE, generic)):
+        return type(item), repr(item)
+    if is_table(item):
+        return type(item), item.shape
+    return (id(item.__self__), item.__func__) if type(item) is MethodType else id(item)
+
+
+class Arguments:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Container[Any]):
+        #: The leaves of `(args, kwargs)`, as the caller gave them.
+        self.given, self.outline = flatten((args, kwargs))
+        self.is_traced = [
+            key not in static and _is_traced(item)
+            for key, value in (*enumerate(args), *kwargs.items())
+            for item in flatten(value)[0]
+        ]
+        self.traced = [k for k, is_traced in enumerate(self.is_traced) if is_traced]
+        #: The same, with a copy of each array that compiled code could not read.
+        self.leaves = [_as_native(x) if t else x for x, t in zip(self.given, self.is_traced)]
+        keys = [(_traced_key if t else _static_key)(x) for x, t in zip(self.leaves, self.is_traced)]
+        #: Calls with different keys cannot share a plan.
+        self.key = self.outline, tuple(keys)
+
+    def static_objects(self) -> list[Any]:
+        return [x for x, t in zip(self.leaves, self.is_traced) if not t and not is_table(x)]
