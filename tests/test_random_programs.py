@@ -5,7 +5,9 @@ NumPy, eager mode, jit and a replayed graph must agree. LAZYAD_PROGRAMS sets how
 
 import operator
 import os
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 from helpers import versions
@@ -14,6 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 import lazyad as la
+from lazyad.compiler import fusion, placement, tiling
+from lazyad.compiler.cpu import printer
 from lazyad.replay import HOT
 
 PROGRAMS = int(os.environ.get("LAZYAD_PROGRAMS", "150"))
@@ -42,6 +46,19 @@ BINARY = [
 ]
 IN_PLACE = [operator.iadd, operator.isub, operator.imul, lambda a, b: np.add(a, b, out=a)]
 picks = st.integers(0, 1 << 16)
+
+
+@contextmanager
+def as_if_large():
+    """Make the compiler treat these small arrays as it does large ones."""
+    with (
+        patch.multiple(tiling, _WORTH_TRYING=1e-9, _WORTH_TILING=1e-9, _TILE_BYTES=64),
+        patch.multiple(tiling, _GRAIN=2, _SHORTEST_RUN=2),
+        patch.multiple(placement, _RECOMPUTE_BYTES=32),
+        patch.multiple(fusion, _LONGEST_LOOP_BODY=90, _LONGEST_SCALAR_BODY=30),
+        patch.multiple(printer, _WORTH_AN_INTERIOR=1),
+    ):
+        yield
 
 
 def basic_index(data, shape):
@@ -115,6 +132,7 @@ class Programs(RuleBasedStateMachine):
         ]
         self.steps = []
         self.loss, self.replays_graph = partial(weighted_sum, self.steps), key % 3 == 0
+        self.thresholds = as_if_large if key % 2 else nullcontext
         self.arrays = [x.copy("K") for x in self.points[0]]
 
     def step(self, function, *choices):
@@ -211,8 +229,11 @@ class Programs(RuleBasedStateMachine):
         return self.loss(*(x.copy("K") for x in point))
 
     def teardown(self):
-        if not hasattr(self, "steps"):
-            return
+        if hasattr(self, "steps"):
+            with self.thresholds():
+                self.check()
+
+    def check(self):
         eager = la.value_and_grad(self.loss, (0, 1))
         compiled = la.jit(eager)
         for point in self.points:

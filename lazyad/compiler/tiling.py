@@ -171,7 +171,7 @@ class _Candidate:
         if self.tile_size(threads) >= self.extent:
             return 0.0
         partials = sum(prod(b.shape) for b, found in self.slabs.items() if _PARTIAL in found)
-        return self.cycles * (0.9 if self.cuts_rows() else 1.0) - partials
+        return self.cycles * (0.9 if self.cuts_rows() else 1.0) / (1 + partials / self.cycles)
 
 
 def _innermost(buffer: Buffer) -> int:
