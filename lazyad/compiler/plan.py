@@ -44,7 +44,7 @@ def is_native(array: Any) -> bool:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def no_collection() -> Iterator[None]:
     """A long trace makes millions of objects and no garbage; scanning them doubles the time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -73,7 +73,7 @@ class Plan:
     ) -> None:
         specs = [Input(k, a.shape, a.dtype, a.strides) for k, a in enumerate(examples)]
         threads = thread_count()
-        with _no_collection(), np.errstate(all="ignore"):
+        with no_collection(), np.errstate(all="ignore"):
             program, results = lower(dict(zip(inputs, specs, strict=True)), outputs, order)
             results = _with_own_buffers(program, results)
             assignments = write_out(place(program, results))

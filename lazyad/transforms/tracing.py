@@ -9,7 +9,7 @@ import numpy as np
 from numpy import generic, ndarray
 from numpy.random import bit_generator
 
-from lazyad.compiler.plan import Plan
+from lazyad.compiler.plan import Plan, no_collection
 from lazyad.dispatch.scope import around
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source, ledger, tick
@@ -121,6 +121,7 @@ class _Trace:
         return ancestors(filter(varies, [*self.outputs, *self.scope.guards]), varies)
 
 
+@no_collection()
 def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
     watch = Watch([function, *arguments.static_objects()])
     trace = _Trace(function, arguments)
