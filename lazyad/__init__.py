@@ -18,10 +18,14 @@ from lazyad.graph.handles import CachedNode, LeafNode, Variable, constant
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.state import lazy, no_grad
-from lazyad.replay import backward, forward, value
+from lazyad.replay import backward, differentiate, forward, value
 from lazyad.transforms.check_grads import check_grads
+from lazyad.transforms.checkpoint import checkpoint
 from lazyad.transforms.grad import grad, value_and_grad
+from lazyad.transforms.jacobian import hessian, jacobian
 from lazyad.transforms.jit import jit
+from lazyad.transforms.linearize import hvp, jvp, vjp
+from lazyad.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 
@@ -46,11 +50,17 @@ __all__ = [
     "args",
     "backward",
     "check_grads",
+    "checkpoint",
     "constant",
+    "differentiate",
     "forward",
     "grad",
     "gradient",
+    "hessian",
+    "hvp",
+    "jacobian",
     "jit",
+    "jvp",
     "kwargs",
     "lazy",
     "no_grad",
@@ -60,4 +70,6 @@ __all__ = [
     "trace",
     "value",
     "value_and_grad",
+    "vjp",
+    "vmap",
 ]

@@ -2,13 +2,15 @@
 
 import warnings
 from collections.abc import Sequence
+from math import prod
 from typing import Any
+from weakref import ref
 
 import numpy as np
 from multipledispatch import Dispatcher
 from numpy import asarray, ndarray
 
-from lazyad.errors import GradientMismatchError, UncompiledWarning, located
+from lazyad.errors import GradientMismatchError, MissingRuleError, UncompiledWarning, located
 from lazyad.extending import node_behind
 from lazyad.graph.arrays import AbstractNode, detached
 from lazyad.graph.cache import Run, cached_output, may_be_stale, refresh_all, restore
@@ -30,8 +32,8 @@ HOT = 8
 _VALUE, _GRADIENT, _SEEDED = range(3)
 
 
-def _gradients(root: Node, order: Sequence[Node], seed: Any, **options: bool) -> dict[Node, Any]:
-    found = sweep({root: seed}, VARIABLES, **options)  # type: ignore[arg-type]
+def _gradients(root: Node, order: Sequence[Node], seed: Any, **options: Any) -> dict[Node, Any]:
+    found = sweep({root: seed}, VARIABLES, **options)
     if any(node.variable and node.active and node not in found for node in order):
         # Behind a step function the gradient is zero, and not missing.
         for node in ancestors([root], lambda node: node.active & VARIABLES):
@@ -255,34 +257,79 @@ def value(n: Any) -> Any:
     return n.value if isinstance(n, ArrayNode) else n
 
 
-def backward(n: Any, grad: Any = None, *, retain_grad: bool = False) -> None:
+def backward(
+    n: Any, grad: Any = None, *, retain_grad: bool = False, create_graph: bool = False
+) -> None:
     """Add the gradient of `n` to the `.grad` of every Variable that it depends on.
 
     `grad` is the gradient at `n`, which an output of more than one element needs. With
-    `retain_grad`, the nodes in between get theirs too.
+    `retain_grad`, the nodes in between get theirs too. With `create_graph`, each gradient is also
+    kept as a node, `.grad_var`, which can be differentiated again.
     """
     root = node_behind(n)
     order = _replay(root)
+    seed = _seed(root, grad if create_graph or not isinstance(grad, ArrayNode) else asarray(grad))
+    found = None
+    if root.replay is not None and root.active and not (retain_grad or create_graph):
+        found = root.replay.compiled_gradients(root, None if grad is None else seed)
+    if found is None:
+        options = {"keep": bool if retain_grad else None, "on_nodes": create_graph}
+        found = _gradients(root, order or refresh_all(root), seed, **options)
+    with ledger.lock:
+        for node, total in found.items():
+            if create_graph:
+                earlier = node.grad_var() if node.grad_var else None
+                earlier = node.grad if earlier is None else earlier
+                _keep_as_node(node, total if earlier is None else total + earlier)
+                continue
+            if node.grad is not None:
+                total += node.grad
+            node.grad, node.grad_var = total, None
+
+
+def _seed(root: Node, grad: Any) -> Any:
     if grad is not None:
-        grad = as_gradient(asarray(grad) if isinstance(grad, ArrayNode) else grad, root, "the seed")
-    elif root.shape and np.prod(root.shape) != 1:
+        return as_gradient(grad, root, "the seed")
+    if not root.shape:
+        return root.dtype.type(1)
+    if prod(root.shape) != 1:
         raise GradientMismatchError(
             located(
                 f"backward needs a seed gradient for an output of shape {root.shape}",
                 "Pass grad=, an array of that shape, or reduce the output to a scalar first.",
             )
         )
-    found = None
-    if root.replay is not None and root.active and not retain_grad:
-        found = root.replay.compiled_gradients(root, grad)
-    if found is None:
-        seed = np.ones(root.shape, root.dtype)[()] if grad is None else grad
-        found = _gradients(root, order or refresh_all(root), seed, keep_all=retain_grad)
-    with ledger.lock:
-        for node, total in found.items():
-            if node.grad is not None:
-                total += node.grad
-            node.grad = total
+    return np.ones(root.shape, root.dtype)
+
+
+def _keep_as_node(node: Node, total: Any) -> None:
+    # The gradient's graph refers to `node`, so it is the user's array that holds it.
+    array = wrap(node_of(total))
+    node.grad, node.grad_var = np.array(array.node.output), None
+    if (owner := node.handle and node.handle()) is not None:
+        owner.held_gradient, node.grad_var = array, ref(array)
+
+
+def differentiate(ys: Any, xs: Any, seeds: Any = None) -> list[Any]:
+    """Return, as a list of nodes, the gradient of the sum of `ys` at each of `xs`.
+
+    Each may be one node or a list. `seeds` are the gradients at `ys`, and are ones by default.
+    """
+    ys, xs = ([n] if isinstance(n, AbstractNode) else list(n) for n in (ys, xs))
+    seeds = (
+        [None] * len(ys) if seeds is None else seeds if isinstance(seeds, list | tuple) else [seeds]
+    )
+    targets, level, starts = [node_behind(x) for x in xs], 0, dict[Node, Any]()
+    for target in targets:
+        if not target.active:
+            raise MissingRuleError(located("one of xs needs no gradient", "Make it a Variable."))
+        level |= target.active
+    for root, seed in zip(map(node_behind, ys), seeds, strict=True):
+        refresh_all(root)
+        seed = np.ones(root.shape, root.dtype) if seed is None else _seed(root, seed)
+        starts[root] = starts[root] + seed if root in starts else seed
+    found = sweep(starts, level, on_nodes=True, keep=set(targets).__contains__)
+    return [wrap(node_of(found[x] if x in found else zeros_for(x))) for x in targets]
 
 
 @extends(ArrayNode)

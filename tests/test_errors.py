@@ -105,7 +105,7 @@ def test_a_missing_rule_points_at_the_call():
         (lambda x: np.sin(x, where=X > 1, out=None), "where"),
         (lambda x: np.einsum("i->", x, dtype=float), "dtype"),
         (lambda x: np.reshape(x, 3, copy=None).view(int), "view"),
-        (lambda x: np.bitwise_or.reduce(x), "bitwise_or.reduce"),
+        (lambda x: np.hypot.reduce(x, where=X > 1), "hypot.reduce"),
     ],
 )
 def test_what_is_not_supported_names_itself(call, name):

@@ -4,12 +4,21 @@ import zlib
 
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.special
 
 import lazyad as la
-import lazyad.ops.special
+from lazyad.dispatch import libraries
 from lazyad.ops.declare import INTERCEPTS, SAMPLES, UFUNCS, Draw
 from lazyad.transforms.trees import flatten
 
+# These functions reach a node only through the stand-ins that a scope provides.
+LIBRARIES = scipy.linalg, scipy.special, np.polynomial.polynomial, np.polynomial.chebyshev
+STAND_INS = {
+    stand_in._lazyad_original: stand_in
+    for module in LIBRARIES
+    for stand_in in libraries.stand_ins(module.__name__)[module].values()
+}
 RANGES = {
     "positive": (0.3, 2.5),
     "above_one": (1.2, 3),
@@ -19,6 +28,7 @@ RANGES = {
 CASES = [
     pytest.param(function, sample, id=f"{function.__name__}-{k}")
     for function, samples in SAMPLES.items()
+    if function in STAND_INS or "polynomial." not in (getattr(function, "__module__", None) or "")
     for k, sample in enumerate(samples)
 ]
 every_sample = pytest.mark.parametrize(("function", "sample"), CASES)
@@ -27,8 +37,8 @@ every_sample = pytest.mark.parametrize(("function", "sample"), CASES)
 def draw(spec, rng, single):
     size = int(np.prod(spec.shape))
     spread = ((rng.permutation(size) + rng.uniform(0.2, 0.8, size)) / size).reshape(spec.shape)
-    if spec.domain == "index":
-        return (4 * spread).astype(int)
+    if spec.domain in ("index", "order"):
+        return (4 * spread).astype(int) + (spec.domain == "order")
     x = 3.6 * (spread - 0.5) + np.copysign(0.2, spread - 0.5)
     if spec.domain in RANGES:
         x = np.interp(spread, (0, 1), RANGES[spec.domain])
@@ -61,7 +71,7 @@ def prepare(function, sample, seed=0, single=False):
     def call(*given):
         rest = iter(given)
         args, kwargs = fill(tuple(sample), lambda _: np.copy(next(rest)))
-        result = function(*args, **kwargs)
+        result = STAND_INS.get(function, function)(*args, **kwargs)
         return flatten(args[0] if result is None else result)[0]
 
     return call, arrays
@@ -93,6 +103,7 @@ def with_fixed_integers(call, arrays):
 def test_every_op_that_computes_has_samples():
     without = {f.__name__ for f in {*INTERCEPTS, *UFUNCS} if not SAMPLES[f]}
     questions = {"shape", "ndim", "size", "result_type", "can_cast", "common_type", "empty_like"}
+    questions |= {"einsum_path", "shares_memory", "may_share_memory"}
     assert {name for name in without - questions if not name.endswith(("obj", "_from"))} == set()
 
 
@@ -140,3 +151,34 @@ def test_compiled_is_eager(function, sample, single):
         assert_same(
             flatten(compiled(*arrays))[0], flatten(eager(*arrays))[0], 1e-4 if single else 1e-11
         )
+
+
+@every_sample
+def test_forward_mode_matches_reverse(function, sample):
+    call, arrays = with_fixed_integers(*prepare(function, sample))
+    outputs, pullback = la.vjp(call, *arrays)
+
+    def like(a):
+        wave = np.cos(np.arange(1, np.size(a) + 1)).reshape(np.shape(a))
+        return wave + 1j * wave**2 if np.iscomplexobj(a) else wave
+
+    tangents, cotangents = [like(a) for a in arrays], [like(y) for y in outputs]
+    forward = sum(np.vdot(c, t).real for c, t in zip(cotangents, la.jvp(call, arrays, tangents)[1]))
+    assert forward == pytest.approx(
+        sum(np.vdot(t, g).real for t, g in zip(tangents, pullback(cotangents)))
+    )
+
+
+@every_sample
+def test_vmap_matches_a_loop(function, sample):
+    call, first = prepare(function, sample)
+    second = prepare(function, sample, 1)[1]
+    for mapped in range(len(first)), [0], [len(first) - 1]:
+        other = [second[k] if k in mapped else a for k, a in enumerate(first)]
+        expected = call(*first), call(*other)
+        if [np.shape(y) for y in expected[0]] == [np.shape(y) for y in expected[1]]:
+            batch = [np.stack([a, other[k]]) if k in mapped else a for k, a in enumerate(first)]
+            axes = [0 if k in mapped else None for k in range(len(first))]
+            assert_same(
+                la.vmap(call, axes)(*batch), [np.stack(pair) for pair in zip(*expected)], 1e-11
+            )

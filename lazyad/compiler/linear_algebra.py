@@ -177,6 +177,39 @@ def _eliminated(rows: Rows) -> tuple[Rows, list[Any]]:
     return rows, swaps
 
 
+def _substituted(program: Program, rows: Rows) -> Rows:
+    """Solve for the columns that follow an upper triangular square."""
+    n, solution = len(rows), list[list[Any]]()
+    for k in reversed(range(n)):
+        program.check((rows[k][k] == 0).tensor)
+        row, inverse = rows[k][n:], 1 / rows[k][k]
+        for factor, known in zip(rows[k][k + 1 : n], solution, strict=True):
+            row = [x - factor * y for x, y in zip(row, known, strict=True)]
+        solution.insert(0, [x * inverse for x in row])
+    return solution
+
+
+def _triangular_solve(program: Program, node: Node, a: Tensor, b: Tensor) -> Tensor:
+    if not (a.size and b.size):
+        raise NoLoweringError
+    batch, (n, columns), lower = node.shape[:-2], node.shape[-2:], node.params["lower"]
+    if n <= _SMALL_ORDER and columns <= 2 * _SMALL_ORDER:
+        way = slice(None, None, -1 if lower else 1)
+        rows = [
+            left[way] + right for left, right in zip(_entries(program, a), _entries(program, b))
+        ]
+        return _assembled(program, _substituted(program, rows[way])[way], node.shape)
+    # Fortran sees the array transposed, which spares a copy if it was a transposed view anyway.
+    is_view = _is_transposed(a)
+    stored = program.broadcast(_swapped(program, a) if is_view else a, (*batch, n, n))
+    flags = b"L" if lower == is_view else b"U", b"N" if is_view else b"T", b"N"
+    right = "overwritten", _swapped(program, program.broadcast(b, node.shape))
+    arguments = n, columns, ("read", stored), n, right, n, ("new", batch, _INT)
+    solved, status = _call(program, "trtrs", batch, *flags, *arguments)
+    program.check((Symbol(program, status) != 0).tensor)
+    return _swapped(program, solved)
+
+
 def _factors(program: Program, a: Tensor) -> list[Tensor]:
     """Return LAPACK's LU factors, pivots and status, which all uses of a matrix share."""
     batch, n = a.shape[:-2], a.shape[-1]
@@ -191,14 +224,7 @@ def _solve(program: Program, node: Node, a: Tensor, b: Tensor) -> Tensor:
     if n <= _SMALL_ORDER and columns <= 2 * _SMALL_ORDER:
         joined = zip(_entries(program, a), _entries(program, b), strict=True)
         rows, _ = _eliminated([left + right for left, right in joined])
-        solution: Rows = []
-        for k in reversed(range(n)):
-            program.check((rows[k][k] == 0).tensor)
-            row, inverse = rows[k][n:], 1 / rows[k][k]
-            for factor, known in zip(rows[k][k + 1 : n], solution, strict=True):
-                row = [x - factor * y for x, y in zip(row, known, strict=True)]
-            solution.insert(0, [x * inverse for x in row])
-        return _assembled(program, solution, node.shape)
+        return _assembled(program, _substituted(program, rows), node.shape)
     transposed = _is_transposed(a)
     factors, pivots, status = _factors(program, _swapped(program, a) if transposed else a)
     program.check((Symbol(program, status) != 0).tensor)
@@ -298,6 +324,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "matmul": _matmul,
     "convolve": _convolve,
     "solve": _solve,
+    "triangular_solve": _triangular_solve,
     "inv": _inv,
     "slogdet": _slogdet,
     "det": _det,

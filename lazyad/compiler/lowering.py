@@ -13,7 +13,7 @@ from lazyad.compiler.subscripts import lower_read, lower_write
 from lazyad.compiler.symbols import NoLoweringError, Symbol, apply_ufunc, select, tensors_of
 from lazyad.compiler.tensors import BOOL, INDEX, Program, Tensor
 from lazyad.graph.arrays import PYTHON_NUMBERS, Shape
-from lazyad.graph.cache import Recipe
+from lazyad.graph.cache import Recipe, cached_output
 from lazyad.graph.nodes import Node
 from lazyad.graph.sweep import IDENTITY
 
@@ -96,7 +96,7 @@ class _Lowering:
         """Return a node's tensor; its pair if it is complex, and a list if it has several."""
         found = self.found.get(node)
         if found is None:
-            output = node.output
+            output = cached_output(node)
             found = (
                 list(map(self.constant, output)) if type(output) is tuple else self.constant(output)
             )
@@ -195,7 +195,7 @@ class _Lowering:
         program, args, operands = self.program, [], []
         for parent in node.inputs:
             if not parent.sources:
-                operands.append(Operand(None, None, parent.output))
+                operands.append(Operand(None, None, cached_output(parent)))
                 continue
             tensor = to_stored(program, self.tensor(parent))
             args.append(

@@ -168,9 +168,10 @@ class _Candidate:
         return next((n for n in even if self.extent // n % threads == 0 or count > 16), size)
 
     def score(self, threads: int) -> float:
-        if self.tile_size(threads) >= self.extent:
-            return 0.0
         partials = sum(prod(b.shape) for b, found in self.slabs.items() if _PARTIAL in found)
+        # With tiles of one, finishing a sum would be the same work again, and be tiled without end.
+        if not (1 if partials else 0) < self.tile_size(threads) < self.extent:
+            return 0.0
         return self.cycles * (0.9 if self.cuts_rows() else 1.0) / (1 + partials / self.cycles)
 
 

@@ -1,5 +1,6 @@
 """ndarray's attributes and methods."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any
@@ -113,6 +114,17 @@ class _Methods:
         kept = self.ravel()[: prod(shape)]
         resized: Any = np.pad(kept, (0, prod(shape) - kept.size)).reshape(shape).copy()
         self.node, self.layout = resized.node, None
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array
+
+    def __array_namespace__(self, *, api_version: Any = None) -> Any:
+        np.empty(0).__array_namespace__(api_version=api_version)  # NumPy checks the version
+        return importlib.import_module("lazyad.numpy")
+
+    def to_device(self, device: Any, /, *, stream: None = None) -> Any:
+        np.empty(0).to_device(device, stream=stream)  # only the CPU passes
+        return self
 
     def __copy__(self: Any) -> Any:
         return self.copy("K")

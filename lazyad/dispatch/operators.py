@@ -11,6 +11,7 @@ from lazyad.graph.record import apply
 from lazyad.ops.aliasing import View
 from lazyad.ops.declare import UFUNCS
 from lazyad.ops.joining import as_array
+from lazyad.ops.products import sparse_product
 from lazyad.ops.python_floats import ARITHMETIC
 from lazyad.ops.subscripts import assign, subscript
 
@@ -79,6 +80,10 @@ def _between_floats(ufunc: Any) -> tuple[Binary, Binary]:
     )
 
 
+def _or_sparse(matmul: Binary) -> Binary:
+    return lambda x, a: sparse_product(a.T, x.T).T if hasattr(a, "tocoo") else matmul(x, a)
+
+
 def _unary(operator: Any) -> Callable[[Any], Any]:
     return lambda self: apply(operator, (self,))
 
@@ -93,6 +98,7 @@ for _name, _ufunc in _ARITHMETIC.items():
     setattr(ArrayNode, f"__i{_name}__", _in_place(f"__{_name}__", _ufunc))
     if _ufunc in ARITHMETIC:
         _define(PythonFloat, _name, _between_floats(_ufunc))
+ArrayNode.__matmul__ = _or_sparse(ArrayNode.__matmul__)  # type: ignore[method-assign, assignment]
 for _name, _ufunc in _COMPARISONS.items():
     setattr(ArrayNode, f"__{_name}__", _comparison(_ufunc))
 for _name, _ufunc in _UNARY.items():

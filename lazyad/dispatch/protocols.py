@@ -13,6 +13,7 @@ from lazyad.graph.handles import ArrayNode, CachedNode, UnknownShapeError, exten
 from lazyad.graph.operators import Broadcasted, Method
 from lazyad.graph.record import apply, read, unpack
 from lazyad.graph.sweep import whole
+from lazyad.ops import ufunc_methods
 from lazyad.ops.aliasing import overwrite
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import INTERCEPTS, UFUNCS, unsupported
@@ -26,6 +27,7 @@ from lazyad.ops.gradient_free import (
 )
 from lazyad.ops.joining import as_array
 from lazyad.ops.reductions import FOLDS
+from lazyad.ops.refusals import reason_for_refusing
 from lazyad.ops.selection import as_operand
 
 SEQUENCES = frozenset({list, tuple})
@@ -33,6 +35,8 @@ _WRITERS = frozenset({np.copyto, np.put, np.put_along_axis, np.putmask, np.place
 
 
 def _full_name(function: Any) -> str:
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
+        return f"{_full_name(owner)}.{function.__name__}"
     module = getattr(function, "__module__", None) or "numpy"
     return f"{module}.{function.__name__}"
 
@@ -45,7 +49,9 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     if function in _WRITERS and args and not isinstance(args[0], ArrayNode):
         return _into_plain_array(function, args, kwargs)
     if function not in INTERCEPTS:
-        return _without_rule(function, _full_name(function), args, kwargs)
+        reason = reason_for_refusing(function)
+        what = f"{_full_name(function)} ({reason})" if reason else _full_name(function)
+        return _without_rule(function, what, args, kwargs)
     replacement, count = INTERCEPTS[function]
     if count != 1 or not args or type(args[0]) is not CachedNode:
         args = [*map(as_array, args[:count]), *args[count:]]
@@ -142,6 +148,7 @@ def call_ufunc(ufunc: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         return call_function(ufunc, inputs, options)
     operands = [as_operand(operand) for operand in inputs]
     if (dtype := options.pop("dtype", None)) is not None:
+        dtype = dtype.type if isinstance(dtype, type) and issubclass(dtype, np.dtype) else dtype
         ufunc(
             *(np.ones((1, 1), np.result_type(x)) for x in operands), dtype=dtype
         )  # NumPy's checks
@@ -170,9 +177,10 @@ def _call_ufunc_method(
     if method == "outer":
         a, b = map(as_array, inputs)
         return ufunc(a.reshape(a.shape + (1,) * b.ndim), b, **kwargs)
-    if (ufunc, method) not in FOLDS:
-        return _without_rule(function, f"{_full_name(ufunc)}.{method}", inputs, kwargs)
-    return _replaced(function, FOLDS[ufunc, method], [as_array(inputs[0])], {"axis": 0, **kwargs})
+    replacement = FOLDS.get((ufunc, method)) or partial(getattr(ufunc_methods, method), ufunc)
+    return _replaced(
+        function, replacement, [as_array(inputs[0]), *inputs[1:]], {"axis": 0, **kwargs}
+    )
 
 
 @extends(ArrayNode)

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyad.dispatch import libraries
 from lazyad.dispatch.call_sites import attribute_loads
 from lazyad.dispatch.stand_ins import AT_CALLS, FOR_USERS, with_lists
 from lazyad.errors import is_installed
@@ -53,22 +54,27 @@ def _switch(module: ModuleType, name: str) -> property:
     return property(get, lambda _, value: contents.__setitem__(name, value))
 
 
-def _scoped_class(module: ModuleType) -> type:
+def _numpy_switches(module: ModuleType) -> Namespace:
     takes_lists = {f for f, intercept in INTERCEPTS.items() if intercept.arrays} | set(UFUNCS)
     names = {name for name, f in vars(module).items() if callable(f) and f in takes_lists}
     names |= set(FOR_USERS.get(module, ())) | (set(AT_CALLS) if module is np else set())
-    members: Namespace = {name: _switch(module, name) for name in names}
+    return {name: _switch(module, name) for name in names}
+
+
+def _library_switch(module: ModuleType, name: str, stand_in: Any) -> property:
+    contents = vars(module)
+
+    def get(_: ModuleType) -> Any:
+        is_wanted = local.state.scope and contents[name] is stand_in._lazyad_original
+        return stand_in if is_wanted else contents[name]
+
+    return property(get, lambda _, value: contents.__setitem__(name, value))
+
+
+def _class_swap(module: ModuleType, switches: Namespace) -> tuple[Any, str, Any]:
     # With a __getattr__, the interpreter cannot specialise a lookup to read the module's dict.
-    members["__getattr__"] = ModuleType.__getattribute__
-    return type("module", (ModuleType,), {"__slots__": (), **members})
-
-
-_CLASSES = {module: _scoped_class(module) for module in (np, np.linalg, math)}
-_BY_ORIGINAL: dict[int, Any] = {
-    id(stand_in._lazyad_original): stand_in
-    for stand_ins in FOR_USERS.values()
-    for stand_in in stand_ins.values()
-}
+    members = {"__slots__": (), "__getattr__": ModuleType.__getattribute__, **switches}
+    return module, "__class__", type("module", (ModuleType,), members)
 
 
 class _Swaps:
@@ -77,7 +83,14 @@ class _Swaps:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.scopes = 0
-        self.classes: list[tuple[ModuleType, type]] = []
+        #: Each is an object, an attribute of it, and what to put there.
+        self.wanted = [_class_swap(m, _numpy_switches(m)) for m in (np, np.linalg, math)]
+        self.made: list[tuple[Any, str, Any]] = []
+        self.by_original = {
+            id(stand_in._lazyad_original): stand_in
+            for stand_ins in FOR_USERS.values()
+            for stand_in in stand_ins.values()
+        }
         self.names: list[tuple[Namespace, str, Any]] = []
         self.module_count = 0
         self.user_modules: list[Namespace] = []
@@ -86,12 +99,12 @@ class _Swaps:
     def enter(self, namespace: Namespace) -> None:
         with self.lock:
             self.scopes += 1
-            if self.scopes == 1:
-                for module, scoped in _CLASSES.items():
-                    self.classes.append((module, type(module)))
-                    module.__class__ = scoped
             if self.module_count != len(sys.modules):
+                self._add_libraries()
                 self._find_user_modules()
+            for owner, name, replacement in self.wanted[len(self.made) :]:
+                self.made.append((owner, name, getattr(owner, name)))
+                setattr(owner, name, replacement)
             for other in (namespace, *self.user_modules):
                 size, names = self.imported.get(id(other), (-1, ()))
                 if names or size != len(other):
@@ -102,11 +115,19 @@ class _Swaps:
             self.scopes -= 1
             while not self.scopes and self.names:
                 namespace, name, original = self.names.pop()
-                if namespace.get(name) is _BY_ORIGINAL[id(original)]:
+                if namespace.get(name) is self.by_original[id(original)]:
                     namespace[name] = original
-            while not self.scopes and self.classes:
-                module, kind = self.classes.pop()
-                module.__class__ = kind
+            while not self.scopes and self.made:
+                setattr(*self.made.pop())
+
+    def _add_libraries(self) -> None:
+        for owner, stand_ins in libraries.newly_imported():
+            if isinstance(owner, ModuleType):
+                switches = {name: _library_switch(owner, name, s) for name, s in stand_ins.items()}
+                self.wanted.append(_class_swap(owner, switches))
+                self.by_original |= {id(s._lazyad_original): s for s in stand_ins.values()}
+            else:
+                self.wanted += [(owner, name, stand_in) for name, stand_in in stand_ins.items()]
 
     def _find_user_modules(self) -> None:
         modules = list(sys.modules.values())
@@ -124,10 +145,12 @@ class _Swaps:
         """Swap what `from numpy import zeros` or `from math import sin` has bound."""
         size, names = self.imported.get(id(namespace), (-1, []))
         if size != len(namespace):
-            names = [name for name, value in list(namespace.items()) if id(value) in _BY_ORIGINAL]
+            names = [
+                name for name, value in list(namespace.items()) if id(value) in self.by_original
+            ]
             self.imported[id(namespace)] = len(namespace), names
         for name in names:
-            if (stand_in := _BY_ORIGINAL.get(id(namespace.get(name)))) is not None:
+            if (stand_in := self.by_original.get(id(namespace.get(name)))) is not None:
                 self.names.append((namespace, name, namespace[name]))
                 namespace[name] = stand_in
 

@@ -43,7 +43,7 @@ def _in_scope_only(original: Function, replacement: Function) -> Function:
     return stand_in
 
 
-def _as_buffer(array: Any) -> Any:
+def as_buffer(array: Any) -> Any:
     """Make a new plain array into a constant that nodes can be stored in."""
     is_numbers = type(array) is ndarray and array.dtype.kind in "fiubc" and array.dtype.isnative
     return wrap(leaf(array)) if is_numbers else array
@@ -53,7 +53,7 @@ def _constructor(original: Function) -> Function:
     def construct(*args: Any, **kwargs: Any) -> Any:
         result = with_lists(original, *args, **kwargs) if takes_array else original(*args, **kwargs)
         is_view = original is np.diag and type(result) is ndarray and result.ndim == 1
-        return result if is_view else _as_buffer(result)
+        return result if is_view else as_buffer(result)
 
     takes_array = original in (np.diag, np.copy) or original.__name__.endswith("_like")
     return construct
@@ -61,9 +61,9 @@ def _constructor(original: Function) -> Function:
 
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", **options: Any) -> Any:
     if not holds_node(fill_value):
-        return _as_buffer(np.full(shape, fill_value, dtype, order, **options))
+        return as_buffer(np.full(shape, fill_value, dtype, order, **options))
     fill_value = as_array(fill_value)
-    result = _as_buffer(np.empty(shape, dtype or fill_value.dtype, order, **options))
+    result = as_buffer(np.empty(shape, dtype or fill_value.dtype, order, **options))
     result[...] = fill_value
     return result
 
@@ -105,9 +105,9 @@ def _converter(original: Function, defaults: Any) -> Function:
         if holds_node(data):
             return _converted(*args, **{**defaults, **kwargs})
         result = original(*args, **kwargs)
-        is_new = type(data) in (*SEQUENCES, float, int, range) or defaults.get("copy")
+        is_new = type(data) in (*SEQUENCES, float, int, range, ndarray) or defaults.get("copy")
         return (
-            _as_buffer(result) if is_new and result is not data and result.flags.owndata else result
+            as_buffer(result) if is_new and result is not data and result.flags.owndata else result
         )
 
     return convert
@@ -125,7 +125,7 @@ def _fromiter(iterable: Any, dtype: Any, count: int = -1) -> Any:
     items = list(iterable) if count < 0 else [item for _, item in zip(range(count), iterable)]
     if holds_node(items) and len(items) >= count:
         return _converted(items, dtype)
-    return _as_buffer(np.fromiter(items, dtype, count))
+    return as_buffer(np.fromiter(items, dtype, count))
 
 
 def _isscalar(element: Any) -> bool:
@@ -142,7 +142,7 @@ class _Joiner:
         items = key if isinstance(key, tuple) else (key,)
         if not holds_node(items):
             result = self._lazyad_original[key]
-            return _as_buffer(result) if local.state.scope else result
+            return as_buffer(result) if local.state.scope else result
         if any(isinstance(item, str) for item in items):
             raise unsupported("a string directive in np.r_ or np.c_", "Use np.concatenate.")
         parts = [np.r_[item] if isinstance(item, slice) else item for item in items]
@@ -218,7 +218,7 @@ class _NdarrayType(type):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         array = ndarray(*args, **kwargs)
-        return _as_buffer(array) if array.flags.owndata else array
+        return as_buffer(array) if array.flags.owndata else array
 
 
 class AnyArray(metaclass=_NdarrayType):

@@ -21,7 +21,7 @@ class UnknownShapeError(EmptyNodeError):
 class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
     """A node that stands in for an ndarray. Higher layers add ndarray's methods to this class."""
 
-    __slots__ = ("__weakref__", "layout", "node")
+    __slots__ = ("__weakref__", "held_gradient", "layout", "node")
 
     node: Node
     #: Once written to: an unfilled array that is laid out in memory as NumPy's would be.
@@ -45,6 +45,10 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
                 )
             )
         return shape
+
+    @shape.setter
+    def shape(self, shape: Shape) -> None:
+        raise UnsupportedError(located("a node's shape is fixed", "Write `a = a.reshape(shape)`."))
 
     @property
     def dtype(self) -> Any:
@@ -72,9 +76,15 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
         if grad is not None:
             grad = np.array(as_gradient(grad, self.node, "the gradient given"))
         self.node.grad = grad
+        self.node.grad_var = self.held_gradient = None
+
+    @property
+    def grad_var(self) -> Any:
+        """The gradient as a node, after `backward(create_graph=True)`; else None."""
+        return self.node.grad_var and self.node.grad_var()
 
     def cleargrad(self) -> None:
-        self.node.grad = None
+        self.grad = None
 
     def __reduce__(self) -> Any:
         raise UnsupportedError(located("a node cannot be pickled", "Store its .value instead."))
@@ -218,4 +228,6 @@ def handle_of(node: Node) -> Any:
 
 def is_scalar(node: Node) -> bool:
     """Tell whether NumPy gives an immutable scalar here, and not a 0-d array."""
-    return node.shape == () and not isinstance(node.output, ndarray) and not node.spare
+    if node.output is None and node.shape == ():
+        return not (node.operator.gives_array or ... in node.params.get("index", ()))
+    return node.shape == () and not isinstance(node.output, ndarray)

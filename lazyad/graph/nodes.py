@@ -43,7 +43,7 @@ class Node(AbstractNode):
     params: Mapping[str, Any]
     #: Checks that must pass before this node is computed.
     guards: tuple["Node", ...]
-    #: The cache. None if never computed, or if a later write took the buffer over.
+    #: The cache. None if never computed, dropped by a checkpoint, or taken over by a later write.
     output: Any
     #: None until known. A node with several outputs has a list of each.
     shape: Any
@@ -63,11 +63,17 @@ class Node(AbstractNode):
 
     # Few nodes have the rest, so it takes no room in the others.
     grad: Any = None
+    #: A weak reference to the gradient as a node.
+    grad_var: Any = None
     name: str | None = None
     location: Location | None = None
     source: Source | None = None
     variable = False
     is_guard = False
+    #: It was recorded under `checkpoint`, so its cache is dropped whenever it has been used.
+    is_transient = False
+    #: For a constant: what is computed from it stays a node even outside a scope.
+    stays = False
     #: What repeated calls of `forward` and `backward` on this node have prepared.
     replay: Any = None
     visited = 0

@@ -40,6 +40,8 @@ class Operator:
     partial = False
     #: `forward` changes its first input and returns it.
     in_place = False
+    #: A result with no axes is a 0-d array, and not a scalar.
+    gives_array = False
 
     def __new__(cls, function: Callable[..., Any]) -> Self:
         if not callable(function):

@@ -98,9 +98,11 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
         node.serial, node.computed, node.checked = tick(), 0, 0
 
     if not sources:
-        if isinstance(output, generic) or type(output) in PYTHON_NUMBERS:
+        if any(parent.stays for parent in inputs) and type(output) not in PYTHON_NUMBERS:
+            node.stays = True
+        elif isinstance(output, generic) or type(output) in PYTHON_NUMBERS:
             return output
-        if scope is None and not (operator.partial or operator.family == "view"):
+        elif scope is None and not (operator.partial or operator.family == "view"):
             return detached(output)
         node.operator, node.inputs, node.params, active = None, (), NO_PARAMS, 0
     elif not operator.trusted:

@@ -1,10 +1,9 @@
 """The backward sweep. On arrays it is eager mode's gradient; on nodes it records that gradient."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from heapq import heappop, heappush
 from itertools import zip_longest
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,14 +18,13 @@ from lazyad.graph.arrays import (
     read_only,
     type_name,
 )
+from lazyad.graph.cache import restore
 from lazyad.graph.handles import ArrayNode, as_gradient, wrap
 from lazyad.graph.ledger import Source
 from lazyad.graph.nodes import NO_PARAMS, Node, leaf
 from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.record import PICK, apply, capture, unpack
 from lazyad.graph.state import local, modes
-
-_output_of = attrgetter("output")
 
 
 class Structured:
@@ -89,9 +87,9 @@ def sweep(
     *,
     on_nodes: bool = False,
     stop_at: Container[Node] = (),
-    keep_all: bool = False,
+    keep: Callable[[Node], bool] | None = None,
 ) -> dict[Node, Any]:
-    """Carry seeds back through fresh caches; return the gradients at the leaves and `stop_at`.
+    """Carry seeds back through fresh caches; return the gradients where it stops, or `keep` says.
 
     The results are the caller's to change, unless they are nodes.
     """
@@ -114,12 +112,20 @@ def sweep(
         if operator is None or (operator is IDENTITY and node in stop_at):
             results[node] = _finished(grad, node in owned)
             continue
-        if keep_all and type(grad) is not tuple:
+        if keep is not None and keep(node) and type(grad) is not tuple:
             results[node] = _finished(grad, owned=False)
         if on_nodes:
-            output, values = _operand(node), tuple(map(_operand, inputs))
+            output, values = _operand(node), [_operand(parent) for parent in inputs]
         else:
-            output, values = node.output, tuple(map(_output_of, inputs))
+            values = []
+            for parent in inputs:
+                # A partial op needs no values of the array that it reads or writes.
+                if parent.output is None and (values or not operator.partial):
+                    restore(parent)
+                values.append(parent.output)
+            if node.output is None and not operator.partial:
+                restore(node)
+            output = node.output
         if operator.trusted and operator.joint_rule is None:
             parts, rules, params = None, operator.rules, node.params
         else:
@@ -162,6 +168,8 @@ def sweep(
                     total = total + part
                     owned.add(parent)
             grads[parent] = total
+        if node.is_transient and not on_nodes:
+            node.output = None
     return results
 
 

@@ -63,6 +63,10 @@ class View(CachedNode):
     def shape(self) -> Shape:
         return super().shape if self.layout is None else self.layout.shape
 
+    @shape.setter
+    def shape(self, shape: Shape) -> None:
+        ArrayNode.shape.fset(self, shape)  # type: ignore[attr-defined]
+
     @property
     def dtype(self) -> Any:
         return self.base.dtype

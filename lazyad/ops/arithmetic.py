@@ -12,6 +12,10 @@ from lazyad.ops.chain import over, times
 from lazyad.ops.declare import arr, broadcasting, elementwise, implements, sample
 
 
+def binary_exponent(x: Any) -> Any:
+    return np.frexp(x)[1]
+
+
 def _astype(x: Any, *, dtype: Any) -> Any:
     return (np.array(x)[()] if type(x) in PYTHON_NUMBERS else x).astype(dtype)
 
@@ -123,7 +127,16 @@ elementwise(np.logical_and, "index index", expansion=lambda a, b: (a != 0) & (b 
 elementwise(np.logical_or, "index index", expansion=lambda a, b: (a != 0) | (b != 0))
 elementwise(np.logical_xor, "index index", expansion=lambda a, b: (a != 0) ^ (b != 0))
 elementwise(np.invert, "index")
-for _ufunc in np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift:
+elementwise(np.bitwise_count, "index")
+for _ufunc in (
+    np.bitwise_and,
+    np.bitwise_or,
+    np.bitwise_xor,
+    np.left_shift,
+    np.right_shift,
+    np.gcd,
+    np.lcm,
+):
     elementwise(_ufunc, "index index")
 
 WHERE = broadcasting(
@@ -132,7 +145,9 @@ WHERE = broadcasting(
     lambda g, y, condition, a, b: np.where(condition, g, 0),
     lambda g, y, condition, a, b: np.where(condition, 0, g),
     trait=Method,
+    gives_array=True,
 )
+EXPONENT = broadcasting(binary_exponent)
 REAL = broadcasting(np.real, passed_on, trait=Method)
 IMAG = broadcasting(np.imag, lambda g, y, x: g * -1j, trait=Method)
 
@@ -145,6 +160,12 @@ def _divmod(a: Any, b: Any, /) -> tuple[Any, Any]:
 @implements(np.modf, samples=[sample(arr(3, 4))])
 def _modf(x: Any, /) -> tuple[Any, Any]:
     return np.where(np.isinf(x), 0, x - np.trunc(x))[()], np.trunc(x)
+
+
+@implements(np.frexp, samples=[sample(arr(3, 4))])
+def _frexp(x: Any, /) -> tuple[Any, Any]:
+    exponent = call(EXPONENT, x)
+    return np.ldexp(x, -exponent), exponent
 
 
 @implements(np.round, np.around, samples=[sample(arr(3, 4)), sample(arr(3, 4), 1)])

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from lazyad.ops.aliasing import freeze
 from lazyad.ops.creation import zeros_beside
-from lazyad.ops.declare import arr, implements, sample, unsupported
+from lazyad.ops.declare import arr, implements, sample
+from lazyad.ops.joining import as_array
 from lazyad.ops.views import along, as_shape
 
 
@@ -50,19 +52,30 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
 
 
 @implements(
-    np.pad,
-    samples=[sample(arr(2, 3), ((1, 0), (2, 1)), constant_values=1.5), sample(arr(9, 11), 1)]
-    + [sample(arr(3, 4), (1, 4), mode) for mode in ("edge", "reflect", "symmetric", "wrap")],
+    np.lib.stride_tricks.sliding_window_view,
+    samples=[sample(arr(2, 5), 3, -1), sample(arr(4, 5), (2, 3))],
 )
-def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
-    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
-        raise unsupported(f"np.pad with mode={mode!r}")
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False) -> Any:
+    """Gather the windows. They are a copy, so neither they nor `x` may be written to afterwards."""
+    grid = np.indices(x.shape, sparse=True)
+    windows = [
+        np.lib.stride_tricks.sliding_window_view(np.broadcast_to(g, x.shape), window_shape, axis)
+        for g in grid
+    ]
+    compact = [w[tuple(slice(None if stride else 1) for stride in w.strides)] for w in windows]
+    result = x[tuple(compact)]
+    freeze(x, result)
+    return result
+
+
+def simple_pad(array: Any, pad_width: Any, mode: str, constant_values: Any = 0) -> Any:
+    """Pad in one of the modes that only copy, in a form that the compiler can fuse."""
     widths = np.broadcast_to(np.asarray(pad_width), (array.ndim, 2))
-    values = np.broadcast_to(constant_values, (array.ndim, 2))
+    values = np.broadcast_to(as_array(constant_values), (array.ndim, 2))
     padded = np.copy(array)
     for axis, (width, value) in enumerate(zip(widths.tolist(), values, strict=True)):
         n = array.shape[axis]
-        sources = np.pad(np.arange(n), width, mode)
+        sources = np.pad(np.arange(n), width, mode)  # type: ignore[call-overload]
         ends = [sources[: width[0]], sources[width[0] + n :]]
         if mode == "constant":
             shapes = [(*padded.shape[:axis], len(end), *padded.shape[axis + 1 :]) for end in ends]

@@ -7,7 +7,7 @@ import numpy as np
 from lazyad.graph.arrays import Shape, stand_in
 from lazyad.graph.handles import ArrayNode, PythonFloat, wrap
 from lazyad.graph.nodes import leaf
-from lazyad.ops.aliasing import layout_of
+from lazyad.ops.aliasing import base_of, layout_of
 from lazyad.ops.declare import arr, implements, sample
 from lazyad.ops.selection import as_operand
 
@@ -18,7 +18,15 @@ def zeros_beside(shape: Shape, dtype: Any) -> Any:
 
 
 @implements(np.zeros_like, samples=[sample(arr(3, 4)), sample(arr(3), int, shape=(2, 2))])
-def zeros_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
+def zeros_like(
+    a: Any,
+    dtype: Any = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
+) -> Any:
     return wrap(leaf(np.zeros_like(layout_of(a), dtype, order, shape=shape)))  # type: ignore[call-overload]
 
 
@@ -27,7 +35,14 @@ implements(np.empty_like, samples=[])(zeros_like)
 
 @implements(np.full_like, samples=[sample(arr(3, 4), arr(4)), sample(arr(3), 2.5)])
 def full_like(
-    a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
 ) -> Any:
     result = zeros_like(a, dtype, order, shape=shape)
     result[...] = fill_value
@@ -35,7 +50,15 @@ def full_like(
 
 
 @implements(np.ones_like, samples=[sample(arr(3, 4))])
-def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
+def ones_like(
+    a: Any,
+    dtype: Any = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
+) -> Any:
     return full_like(a, 1, dtype, order, shape=shape)
 
 
@@ -50,7 +73,7 @@ def linspace(
     num: int = 50,
     endpoint: bool = True,
     retstep: bool = False,
-    *,
+    dtype: Any = None,
     axis: int = 0,
 ) -> Any:
     start, stop = as_operand(start), as_operand(stop)
@@ -60,6 +83,8 @@ def linspace(
     points = counts * step + start
     if endpoint and num > 1:
         points[-1] = stop
+    if dtype is not None:
+        points = (np.floor(points) if np.dtype(dtype).kind in "iu" else points).astype(dtype)
     points = np.moveaxis(points, 0, axis)
     return (points, step if intervals > 0 else np.nan) if retstep else points
 
@@ -80,5 +105,16 @@ for _function in (
     *(np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.common_type),
     *(np.iscomplexobj, np.isrealobj, np.triu_indices_from, np.tril_indices_from),
     np.diag_indices_from,
+    np.einsum_path,
 ):
     _by_type_alone(_function)
+
+
+def _by_memory(function: Any) -> None:
+    @implements(function, samples=[], arrays=2)
+    def query(a: Any, b: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return base_of(a) is base_of(b) and function(layout_of(a), layout_of(b), *args, **kwargs)
+
+
+_by_memory(np.shares_memory)
+_by_memory(np.may_share_memory)

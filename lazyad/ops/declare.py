@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from lazyad.errors import UnsupportedError, located
+from lazyad.errors import MissingRuleError, UnsupportedError, located
 from lazyad.graph.arrays import PYTHON_NUMBERS, Shape, stand_in
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Broadcasted, Method, Operator, Rule
@@ -85,7 +85,7 @@ def broadcasting(function: Callable[..., Any], *rules: Rule | None, **fields: An
 
 def elementwise(ufunc: Any, domains: str, *rules: Rule | None, **fields: Any) -> Operator:
     """Declare a ufunc, with the domain from which each of its inputs is sampled."""
-    shapes = (3, 11), (11,)
+    shapes = (3, 11), (11,), (3, 1)
     draws = [Draw(shape, domain) for shape, domain in zip(shapes, domains.split(), strict=False)]
     SAMPLES[ufunc] = [sample(*draws)]
     UFUNCS[ufunc] = broadcasting(ufunc, *rules, **fields)
@@ -118,6 +118,16 @@ def by_running(function: Callable[..., Any]) -> Callable[..., tuple[Shape, Any]]
 
 def like_first(first: Node, *others: Node, **params: Any) -> tuple[Shape, Any]:
     return first.shape, first.dtype
+
+
+def no_derivative(what: str) -> Rule:
+    """Return a rule for an input whose derivative exists but is not known here."""
+
+    def refuse(*_: Any, **__: Any) -> Any:
+        remedy = "Hold that argument constant with lazyad.stop_gradient."
+        raise MissingRuleError(located(f"cannot differentiate {what}", remedy))
+
+    return refuse
 
 
 def unsupported(what: str, remedy: str = "Write it with the supported functions.") -> Exception:

@@ -27,6 +27,15 @@ def filled(index: Index, arrays: Sequence[Any]) -> Index:
     return tuple([next(rest) if item is ARRAY else item for item in index])
 
 
+def block_position(index: Index, ndim: int) -> int:
+    """Return where the index arrays' axes stand in the result: in place if adjacent, else first."""
+    advanced = [k for k, item in enumerate(index) if item is ARRAY or type(item) is int]
+    if advanced[-1] - advanced[0] >= len(advanced):
+        return 0
+    hidden = ndim - sum(item is not None and item is not ... for item in index)
+    return sum(hidden if item is ... else 1 for item in index[: advanced[0]])
+
+
 def _get(x: Any, *arrays: Any, index: Index) -> Any:
     return x[filled(index, arrays) if arrays else index]
 
@@ -110,7 +119,16 @@ def _infer_write(x: Node, value: Node, *arrays: Node, index: Index) -> tuple[Sha
 
 
 def _write(function: Callable[..., Any], *rules: Any, **fields: Any) -> Any:
-    return primitive(function, "write", _infer_write, *rules, partial=True, in_place=True, **fields)
+    return primitive(
+        function,
+        "write",
+        _infer_write,
+        *rules,
+        partial=True,
+        in_place=True,
+        gives_array=True,
+        **fields,
+    )
 
 
 GETITEM = primitive(

@@ -88,3 +88,10 @@ def _sinc(x: Any) -> Any:
     for k in range(14, 0, -2):
         series = 1 - series * small / (k * (k + 1))
     return np.where(near, series, np.sin(large) / large)[()]
+
+
+@implements(np.i0, samples=[sample(arr(3, 4))])
+def _i0(x: Any) -> Any:
+    from scipy.special import _ufuncs
+
+    return _ufuncs.i0(x)

@@ -8,8 +8,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from lazyad.graph.arrays import Shape
 from lazyad.graph.nodes import Node
 from lazyad.graph.record import call
+from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import arr, implements, primitive, sample
 from lazyad.ops.joining import as_array
+from lazyad.ops.reductions import axes_of
 from lazyad.ops.views import along
 
 
@@ -80,3 +82,75 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
         return call(CONVOLVE, a, v, mode=mode)
     start = (min(len(a), len(v)) - 1) // 2
     return convolve(a, v)[start : start + max(len(a), len(v))]
+
+
+@implements(
+    np.correlate,
+    arrays=2,
+    samples=[
+        sample(arr(n), arr(m, domain="complex"), mode)
+        for n, m in [(6, 4), (4, 6)]
+        for mode in ("full", "same", "valid")
+    ],
+)
+def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    if mode == "same" and len(a) < len(v):  # NumPy swaps them, which moves the centre
+        return np.conjugate(correlate(v, a, mode))[::-1]
+    return convolve(a, np.conjugate(v)[::-1], mode)
+
+
+@implements(
+    np.interp,
+    arrays=3,
+    samples=[
+        sample(arr(2, 3), np.linspace(-1, 1.5, 5), arr(5), arr(), 1.0),
+        sample(arr(6), np.linspace(-1, 1.5, 5), arr(5, domain="complex"), period=2.9),
+    ],
+)
+def interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Any:
+    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+        raise ValueError("xp and fp must be 1-d, not empty, and of the same length")
+    x, xp, fp = cast(x, float), cast(xp, float), cast(fp, np.result_type(fp, np.float64))
+    if period is not None:
+        period, left, right = abs(period), None, None
+        x, order = x % period, np.argsort(xp % period)
+        xp, fp = np.take(xp % period, order), np.take(fp, order)
+        xp, fp = np.hstack([xp[-1] - period, xp, xp[0] + period]), np.hstack([fp[-1], fp, fp[0]])
+    after = np.clip(np.searchsorted(xp, x, "right"), min(1, len(xp) - 1), len(xp) - 1)
+    x0, x1, f0, f1 = (np.take(a, k) for a in (xp, fp) for k in (np.maximum(after - 1, 0), after))
+    inside = f0 + (f1 - f0) / np.where(x1 == x0, 1, x1 - x0) * (np.clip(x, x0 - 1, x1 + 1) - x0)
+    inside = np.where((x == x1) & (x1 == x0), f1, inside)
+    inside = np.where(x < xp[0], fp[0] if left is None else left, inside)
+    return np.where(x > xp[-1], fp[-1] if right is None else right, inside)[()]
+
+
+def _slope_along(f: Any, spacing: Any, axis: int, edge_order: int) -> Any:
+    f = np.moveaxis(f, axis, -1)
+    if f.shape[-1] <= edge_order:
+        raise ValueError(f"np.gradient needs more than edge_order={edge_order} elements on an axis")
+    if np.ndim(spacing) and np.shape(spacing) != f.shape[-1:]:
+        raise ValueError("distances must be scalars, or match the length of their axis")
+    steps = np.diff(spacing) if np.ndim(spacing) else np.broadcast_to(spacing, f.shape[-1] - 1)
+    slopes = np.diff(f) / steps
+    # A parabola through three points has these slopes at them.
+    bends = np.diff(slopes) / (steps[1:] + steps[:-1])
+    first, last = slopes[..., :1], slopes[..., -1:]
+    if edge_order == 2:
+        first, last = first - bends[..., :1] * steps[0], last + bends[..., -1:] * steps[-1]
+    joined = np.concatenate([first, slopes[..., :-1] + bends * steps[:-1], last], -1)
+    return np.moveaxis(cast(joined, f.dtype), -1, axis)
+
+
+@implements(
+    np.gradient, samples=[sample(arr(3, 4), 0.5, arr(4)), sample(arr(3, 5), axis=-1, edge_order=2)]
+)
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    axes = axes_of(f.ndim, axis)
+    spacings = varargs if len(varargs) > 1 else (varargs or (1.0,)) * len(axes)
+    if len(spacings) != len(axes) or edge_order not in (1, 2):
+        raise ValueError("np.gradient takes one spacing, or one per axis, and edge_order 1 or 2")
+    f = f if f.dtype.kind in "fc" else cast(f, float)
+    slopes = [_slope_along(f, as_array(h), k, edge_order) for h, k in zip(spacings, axes)]
+    return slopes[0] if len(axes) == 1 else tuple(slopes)

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from lazyad.graph.arrays import Shape
 from lazyad.graph.nodes import Node
+from lazyad.ops.creation import zeros_beside
 from lazyad.ops.declare import SAMPLES, UFUNCS, arr, implements, primitive, sample, unsupported
 
 
@@ -107,6 +108,15 @@ def vecdot(a: Any, b: Any, /, *, axis: int = -1) -> Any:
     return (a[..., None, :] @ b[..., None])[..., 0, 0][()]
 
 
+if hasattr(np, "matvec"):  # NumPy 2.2
+    implements(np.matvec, arrays=2, samples=[sample(arr(3, 4), arr(2, 4))])(
+        lambda a, x, /: (a @ x[..., None])[..., 0]
+    )
+    implements(np.vecmat, arrays=2, samples=[sample(arr(3, domain="complex"), arr(2, 3, 4))])(
+        lambda x, a, /: (_conjugate(x)[..., None, :] @ a)[..., 0, :]
+    )
+
+
 @implements(np.outer, arrays=2, samples=[sample(arr(2, 2), arr(3))])
 def outer(a: Any, b: Any) -> Any:
     return a.ravel()[:, None] * b.ravel()
@@ -122,14 +132,28 @@ def kron(a: Any, b: Any) -> Any:
 
 
 @implements(np.cross, np.linalg.cross, arrays=2, samples=[sample(arr(4, 3), arr(3))])
-def cross(a: Any, b: Any, *, axis: int | None = None) -> Any:
-    axis = -1 if axis is None else axis
-    if a.shape[axis] != 3 or b.shape[axis] != 3:
+def cross(
+    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Any:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    if a.shape[axisa] != 3 or b.shape[axisb] != 3:
         raise unsupported("a cross product of vectors that do not have 3 elements")
-    (a0, a1, a2), (b0, b1, b2) = np.moveaxis(a, axis, 0), np.moveaxis(b, axis, 0)
-    return np.stack([a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0], axis)
+    (a0, a1, a2), (b0, b1, b2) = np.moveaxis(a, axisa, 0), np.moveaxis(b, axisb, 0)
+    return np.stack([a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0], axisc)
 
 
 @implements(np.trace, samples=[sample(arr(3, 4), 1), sample(arr(2, 3, 3), axis1=-2, axis2=-1)])
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
     return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
+
+
+def sparse_product(matrix: Any, x: Any) -> Any:
+    """Multiply a constant scipy.sparse matrix by a node, in time linear in its entries."""
+    if x.ndim not in (1, 2) or matrix.ndim != 2 or matrix.shape[1] != len(x):
+        raise ValueError(f"matmul: shapes {matrix.shape} (sparse) and {x.shape} do not match")
+    entries = matrix.tocoo()
+    terms = entries.data.reshape(-1, *(1,) * (x.ndim - 1)) * x[entries.col]
+    result = zeros_beside((matrix.shape[0], *x.shape[1:]), terms.dtype)
+    np.add.at(result, entries.row, terms)
+    return result

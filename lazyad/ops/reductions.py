@@ -25,6 +25,13 @@ def axes_of(ndim: int, axis: Any) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
 
 
+def as_rows(x: Any, axes: tuple[int, ...]) -> Any:
+    """Merge some axes into one, the last."""
+    moved = np.moveaxis(x, axes, range(-len(axes), 0))
+    kept = moved.shape[: x.ndim - len(axes)]
+    return moved.reshape((*kept, prod(moved.shape[len(kept) :])))
+
+
 def _kept(y: Any, shape: Shape, axis: Any, keepdims: bool) -> Any:
     """Give a reduction's result, or its gradient, the axes that let it broadcast again."""
     if keepdims or axis is None:
@@ -53,13 +60,11 @@ def _shifted(x: Any, axis: int) -> Any:
 def _prod_rule(g: Any, y: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     # The product of the others, without dividing by an element that may be zero.
     axes = axes_of(x.ndim, axis)
-    last = tuple(range(-len(axes), 0))
-    moved = np.moveaxis(x, axes, last)
-    kept = moved.shape[: x.ndim - len(axes)]
-    rows = moved.reshape((*kept, prod(moved.shape[len(kept) :])))
+    rows = as_rows(x, axes)
     before = np.cumprod(_shifted(rows, -1), -1)
     after = np.cumprod(_shifted(rows[..., ::-1], -1), -1)[..., ::-1]
-    others = np.moveaxis((before * after).reshape(moved.shape), last, axes)
+    others = (before * after).reshape(rows.shape[:-1] + tuple(x.shape[k] for k in axes))
+    others = np.moveaxis(others, range(-len(axes), 0), axes)
     return times(_kept(g, x.shape, axis, keepdims), others)
 
 

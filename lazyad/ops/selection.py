@@ -1,16 +1,18 @@
 """Choosing elements: by condition, by position and by rank."""
 
+import inspect
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from lazyad.graph.arrays import PYTHON_NUMBERS
-from lazyad.graph.handles import ArrayNode
+from lazyad.graph.handles import ArrayNode, wrap
+from lazyad.graph.nodes import leaf
 from lazyad.graph.record import call
 from lazyad.ops.aliasing import freeze
 from lazyad.ops.arithmetic import IMAG, REAL, WHERE, cast
-from lazyad.ops.declare import arr, implements, sample
+from lazyad.ops.declare import arr, implements, primitive, sample
 from lazyad.ops.joining import as_array
 from lazyad.ops.subscripts import nonzero, subscript
 from lazyad.ops.views import along
@@ -137,11 +139,39 @@ def choose(a: Any, choices: Any) -> Any:
     return take_along_axis(np.stack(options), cast(a, np.intp)[None], 0)[0]
 
 
+def _ranking(function: Any, *arguments: Any) -> None:
+    operator = primitive(function, "ranking", lambda a, **_: (a.shape, np.dtype(np.intp)))
+    signature = inspect.signature(function)
+
+    @implements(function, samples=[sample(arr(3, 2), *arguments), sample(arr(4), *arguments, None)])
+    def ranking(a: Any, *args: Any, **kwargs: Any) -> Any:
+        _, *settings = signature.bind(a, *args, **kwargs).arguments.items()
+        params = {key: np.array(v) if key == "kth" else v for key, v in settings}
+        axis = params.pop("axis", -1)
+        a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+        return call(operator, a, axis=axis, **params)
+
+
+_ranking(np.argsort)
+_ranking(np.argpartition, 1)
+
+
 @implements(np.sort, samples=[sample(arr(3, 4)), sample(arr(3, 4), axis=None)])
 def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
     return take_along_axis(a, np.argsort(a, axis, kind, stable=stable), axis)
 
 
 @implements(np.partition, samples=[sample(arr(3, 2), 1)])
-def partition(a: Any, kth: Any, axis: int | None = -1) -> Any:
-    return take_along_axis(a, np.argpartition(a, kth, axis), axis)
+def partition(a: Any, kth: Any, axis: int | None = -1, kind: Any = "introselect") -> Any:
+    return take_along_axis(a, np.argpartition(a, kth, axis, kind), axis)
+
+
+@implements(np.bincount, samples=[sample(arr(6, domain="index"), arr(6), minlength=5)])
+def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
+    if x.ndim != 1 or x.dtype.kind not in "biu" or np.any(x < 0):
+        raise ValueError("bincount needs a 1-d array of non-negative integers")
+    length = int(np.maximum(np.max(x) + 1, minlength)) if x.size else minlength
+    weights = np.ones(x.shape, np.intp) if weights is None else cast(as_array(weights), np.float64)
+    counts = wrap(leaf(np.zeros(length, weights.dtype)))
+    np.add.at(counts, cast(x, np.intp), weights)
+    return counts

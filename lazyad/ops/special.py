@@ -1,37 +1,236 @@
-"""Ufuncs of scipy.special. This module is loaded when the first foreign ufunc meets a node."""
+"""scipy.special. This module is loaded only once the user has imported that."""
 
-from math import pi, sqrt
+from math import log, pi, sqrt
+from typing import Any
 
 import numpy as np
 from scipy import special
+from scipy.special import _ufuncs as sp  # the ufuncs themselves, also under SCIPY_ARRAY_API
 
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import call
+from lazyad.graph.state import no_grad
+from lazyad.ops.arithmetic import cast
 from lazyad.ops.chain import over, times
-from lazyad.ops.declare import broadcasting, elementwise
+from lazyad.ops.declare import arr, broadcasting, elementwise, implements, no_derivative, sample
+from lazyad.ops.joining import as_array
 
-elementwise(
-    special.expit,
+_ROOT_PI, _LOG_ROOT_TAU = sqrt(pi), log(2 * pi) / 2
+
+
+def _unary(ufunc: Any, domain: str, slope: Any, **fields: Any) -> None:
+    elementwise(ufunc, domain, lambda g, y, x: times(g, slope(y, x)), **fields)
+
+
+def _by_last(ufunc: Any, domains: str, slope: Any) -> None:
+    """Declare a function whose derivative is known in its last argument only."""
+    refusal = no_derivative(f"scipy.special.{ufunc.__name__} in any argument but its last")
+    *settings, last = domains.split()
+    rules = [refusal] * len(settings) + [lambda g, y, *args: times(g, slope(*args))]
+    elementwise(ufunc, " ".join(["order"] * len(settings) + [last]), *rules)
+
+
+_unary(sp.expit, "real", lambda y, x: y * sp.expit(-x), expansion=lambda x: 1 / (1 + np.exp(-x)))
+_unary(
+    sp.log_expit,
     "real",
-    lambda g, y, x: times(g, y * special.expit(-x)),
-    expansion=lambda x: 1 / (1 + np.exp(-x)),
-)
-elementwise(
-    special.log_expit,
-    "real",
-    lambda g, y, x: times(g, special.expit(-x)),
+    lambda y, x: sp.expit(-x),
     expansion=lambda x: np.minimum(x, 0) - np.log1p(np.exp(-abs(x))),
 )
-elementwise(special.logit, "probability", lambda g, y, x: over(g, x * (1 - x)))
-elementwise(special.erf, "real", lambda g, y, x: times(g, 2 / sqrt(pi) * np.exp(-x * x)))
-elementwise(special.erfc, "real", lambda g, y, x: times(g, -2 / sqrt(pi) * np.exp(-x * x)))
-elementwise(special.ndtr, "real", lambda g, y, x: times(g, np.exp(-0.5 * x * x) / sqrt(2 * pi)))
-elementwise(special.gamma, "positive", lambda g, y, x: times(g, y * special.digamma(x)))
-elementwise(special.gammaln, "positive", lambda g, y, x: times(g, special.digamma(x)))
+_unary(sp.logit, "probability", lambda y, x: np.reciprocal(x * (1 - x)))
+_unary(sp.log1p, "unit", lambda y, x: np.reciprocal(1 + x), expansion=np.log1p)
+_unary(sp.expm1, "real", lambda y, x: np.exp(x), expansion=np.expm1)
+_unary(sp.exp10, "real", lambda y, x: log(10) * y)
+
+_unary(sp.erf, "real", lambda y, x: 2 / _ROOT_PI * np.exp(-x * x))
+_unary(sp.erfc, "real", lambda y, x: -2 / _ROOT_PI * np.exp(-x * x))
+_unary(sp.erfcx, "real", lambda y, x: 2 * x * y - 2 / _ROOT_PI)
+_unary(sp.erfinv, "unit", lambda y, x: _ROOT_PI / 2 * np.exp(y * y))
+_unary(sp.erfcinv, "probability", lambda y, x: -_ROOT_PI / 2 * np.exp(y * y))
+_unary(sp.ndtr, "real", lambda y, x: np.exp(-0.5 * x * x - _LOG_ROOT_TAU))
+_unary(sp.log_ndtr, "real", lambda y, x: sqrt(2 / pi) / sp.erfcx(-x / sqrt(2)))
+_unary(sp.ndtri, "probability", lambda y, x: np.exp(0.5 * y * y + _LOG_ROOT_TAU))
+
+
+def polygamma(n: Any, x: Any) -> Any:
+    return np.asarray(special.polygamma(n, x), np.result_type(x, 0.0))[()]
+
+
 POLYGAMMA: Operator = broadcasting(
-    special.polygamma,
-    None,
-    lambda g, y, n, x: times(g, call(POLYGAMMA, n + 1, x)),
-    forward=lambda n, x: special.polygamma(n, x)[()],
+    polygamma, None, lambda g, y, n, x: times(g, call(POLYGAMMA, n + 1, x))
 )
-elementwise(special.digamma, "positive", lambda g, y, x: times(g, call(POLYGAMMA, 1, x)))
+
+
+def _rgamma_slope(y: Any, x: Any) -> Any:
+    # Left of 1/2 the reflection formula steers clear of digamma's poles, where 1 / gamma is smooth.
+    is_left = np.real(x) < 0.5
+    left, right = np.where(is_left, x, 0), np.where(is_left, 1, x)
+    wave = np.cos(pi * left) - np.sin(pi * left) * sp.psi(1 - left) / pi
+    return np.where(is_left, sp.gamma(1 - left) * wave, -sp.rgamma(right) * sp.psi(right))
+
+
+_unary(sp.gamma, "positive", lambda y, x: y * sp.psi(x))
+_unary(sp.gammaln, "positive", lambda y, x: sp.psi(x))
+_unary(sp.loggamma, "positive", lambda y, x: sp.psi(x))
+_unary(sp.rgamma, "real", _rgamma_slope)
+_unary(sp.psi, "positive", lambda y, x: call(POLYGAMMA, 1, x))
+elementwise(
+    sp.beta,
+    "positive positive",
+    lambda g, y, a, b: times(g, y * (sp.psi(a) - sp.psi(a + b))),
+    lambda g, y, a, b: times(g, y * (sp.psi(b) - sp.psi(a + b))),
+)
+elementwise(
+    sp.betaln,
+    "positive positive",
+    lambda g, y, a, b: times(g, sp.psi(a) - sp.psi(a + b)),
+    lambda g, y, a, b: times(g, sp.psi(b) - sp.psi(a + b)),
+)
+
+
+def log_gamma_density(a: Any, x: Any) -> Any:
+    return sp.xlogy(a - 1, x) - x - sp.gammaln(a)
+
+
+def log_beta_density(a: Any, b: Any, x: Any) -> Any:
+    return sp.xlogy(a - 1, x) + sp.xlog1py(b - 1, -x) - sp.betaln(a, b)
+
+
+def log_t_density(df: Any, x: Any) -> Any:
+    return -(df + 1) / 2 * np.log1p(x * x / df) - np.log(df) / 2 - sp.betaln(df / 2, 0.5)
+
+
+_by_last(sp.gammainc, "a positive", lambda a, x: np.exp(log_gamma_density(a, x)))
+_by_last(sp.gammaincc, "a positive", lambda a, x: -np.exp(log_gamma_density(a, x)))
+_by_last(sp.betainc, "a b probability", lambda a, b, x: np.exp(log_beta_density(a, b, x)))
+_by_last(sp.stdtr, "df real", lambda df, x: np.exp(log_t_density(df, x)))
+_by_last(sp.chdtr, "df positive", lambda df, x: np.exp(log_gamma_density(df / 2, x / 2)) / 2)
+_by_last(sp.chdtrc, "df positive", lambda df, x: -np.exp(log_gamma_density(df / 2, x / 2)) / 2)
+
+elementwise(
+    sp.xlogy,
+    "real positive",
+    lambda g, y, a, b: times(g, np.log(b)),
+    lambda g, y, a, b: times(g, over(np.positive(a), b)),
+    expansion=lambda a, b: np.where((a == 0) & (b == b), 0, a * np.log(b)),
+)
+elementwise(
+    sp.xlog1py,
+    "real positive",
+    lambda g, y, a, b: times(g, np.log1p(b)),
+    lambda g, y, a, b: times(g, over(np.positive(a), 1 + b)),
+    expansion=lambda a, b: np.where((a == 0) & (b == b), 0, a * np.log1p(b)),
+)
+_unary(sp.entr, "positive", lambda y, x: -1 - np.log(x))
+elementwise(
+    sp.rel_entr,
+    "positive positive",
+    lambda g, y, a, b: times(g, 1 + np.log(np.divide(a, b))),
+    lambda g, y, a, b: -times(g, over(np.positive(a), b)),
+)
+elementwise(
+    sp.kl_div,
+    "positive positive",
+    lambda g, y, a, b: times(g, np.log(np.divide(a, b))),
+    lambda g, y, a, b: times(g, 1 - over(np.positive(a), b)),
+)
+elementwise(
+    sp.huber,
+    "probability real",
+    lambda g, y, delta, r: times(g, np.maximum(np.abs(r) - delta, 0)),
+    lambda g, y, delta, r: times(g, np.clip(r, -delta, delta)),
+)
+
+
+def _exprel_slope(y: Any, x: Any) -> Any:
+    is_near = np.abs(x) < 0.25  # there the closed form cancels, and the series takes over
+    near, far = np.where(is_near, x, 0), np.where(is_near, 1, x)
+    series = 0.0
+    for k in range(14, 0, -1):
+        series = (k + near * series) / (k + 1)
+    return np.where(is_near, series, (np.exp(far) * (far - 1) + 1) / (far * far))
+
+
+_unary(sp.exprel, "real", _exprel_slope)
+elementwise(
+    sp.boxcox,
+    "positive real",
+    lambda g, y, x, k: times(g, np.power(x, k - 1)),
+    lambda g, y, x, k: times(g, np.log(x) ** 2 * _exprel_slope(None, k * np.log(x))),
+)
+_unary(sp.exp1, "positive", lambda y, x: -np.exp(-x) / x)
+_unary(sp.expi, "positive", lambda y, x: np.exp(x) / x)
+
+_unary(sp.i0, "real", lambda y, x: sp.i1(x))
+_unary(sp.i1, "real", lambda y, x: (sp.i0(x) + sp.iv(2, x)) / 2)
+_unary(sp.i0e, "real", lambda y, x: sp.i1e(x) - np.sign(x) * y)
+_unary(sp.i1e, "real", lambda y, x: (sp.i0e(x) + sp.ive(2, x)) / 2 - np.sign(x) * y)
+_unary(sp.j0, "real", lambda y, x: -sp.j1(x))
+_unary(sp.j1, "real", lambda y, x: (sp.j0(x) - sp.jv(2, x)) / 2)
+_unary(sp.y0, "positive", lambda y, x: -sp.y1(x))
+_unary(sp.y1, "positive", lambda y, x: sp.y0(x) - y / x)
+_unary(sp.k0, "positive", lambda y, x: -sp.k1(x))
+_unary(sp.k1, "positive", lambda y, x: -sp.k0(x) - y / x)
+_by_last(sp.jv, "v positive", lambda v, x: (sp.jv(v - 1, x) - sp.jv(v + 1, x)) / 2)
+_by_last(sp.yv, "v positive", lambda v, x: (sp.yv(v - 1, x) - sp.yv(v + 1, x)) / 2)
+_by_last(sp.iv, "v positive", lambda v, x: (sp.iv(v - 1, x) + sp.iv(v + 1, x)) / 2)
+_by_last(sp.kv, "v positive", lambda v, x: -(sp.kv(v - 1, x) + sp.kv(v + 1, x)) / 2)
+
+
+def _ive_slope(v: Any, x: Any) -> Any:
+    if np.iscomplexobj(x):
+        no_derivative("scipy.special.ive in a complex argument")()
+    return (sp.ive(v - 1, x) + sp.ive(v + 1, x)) / 2 - np.sign(x) * sp.ive(v, x)
+
+
+_by_last(sp.ive, "v positive", _ive_slope)
+
+
+@implements(special.polygamma, arrays=2, samples=[sample(2, arr(4, domain="positive"))])
+def _polygamma(n: Any, x: Any) -> Any:
+    return call(POLYGAMMA, n, cast(x, np.result_type(x, np.float64)))
+
+
+@implements(special.multigammaln, samples=[sample(arr(4, domain="above_one"), 3)])
+def multigammaln(a: Any, d: int) -> Any:
+    if np.any(a <= (d - 1) / 2):
+        raise ValueError(f"multigammaln needs a > {(d - 1) / 2}")
+    a = cast(a, np.float64)
+    return sum(sp.gammaln(a - k / 2) for k in range(d)) + d * (d - 1) / 4 * log(pi)
+
+
+def _shift(x: Any, axis: Any) -> Any:
+    """Return the maximum, as a constant: the results do not depend on it."""
+    with no_grad():
+        top = np.max(np.real(x), axis, keepdims=True, initial=-np.inf)
+        return np.where(np.isfinite(top), top, 0)
+
+
+@implements(
+    special.logsumexp,
+    samples=[sample(arr(3, 4)), sample(arr(3, 4), 1, arr(4), keepdims=True, return_sign=True)],
+)
+def logsumexp(
+    a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
+) -> Any:
+    a = cast(a, np.result_type(a, 0.0))
+    if b is not None:
+        a, b = np.broadcast_arrays(a, as_array(b))
+    top = _shift(a if b is None else np.where(b == 0, -np.inf, a), axis)
+    terms = np.exp(a - top) if b is None else times(b, np.exp(a - top))
+    total = np.sum(terms, axis, keepdims=keepdims)
+    with np.errstate(divide="ignore"):
+        result = np.log(np.abs(total) if return_sign else total) + top.reshape(total.shape)
+    return (result, np.sign(total)) if return_sign else result
+
+
+@implements(special.softmax, samples=[sample(arr(3, 4)), sample(arr(3, 4), -1)])
+def softmax(x: Any, axis: Any = None) -> Any:
+    weights = np.exp(x - _shift(cast(x, np.result_type(x, 0.0)), axis))
+    return weights / np.sum(weights, axis, keepdims=True)
+
+
+@implements(special.log_softmax, samples=[sample(arr(3, 4), 0)])
+def log_softmax(x: Any, axis: Any = None) -> Any:
+    x = x - _shift(cast(x, np.result_type(x, 0.0)), axis)
+    return x - np.log(np.sum(np.exp(x), axis, keepdims=True))

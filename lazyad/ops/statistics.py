@@ -7,7 +7,7 @@ import numpy as np
 
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import INTERCEPTS, arr, implements, sample
-from lazyad.ops.reductions import MASK, axes_of
+from lazyad.ops.reductions import FOLDS, MASK, as_rows, axes_of
 
 _SAMPLES = [sample(arr(3, 4)), sample(arr(2, 3, 4), (0, -1), keepdims=True)]
 _SAMPLES += [sample(arr(3, 4), axis=1, where=MASK)]
@@ -53,9 +53,10 @@ def var(
     ddof: float = 0,
     keepdims: bool = False,
     where: Any = True,
+    mean: Any = None,
     correction: float | None = None,
 ) -> Any:
-    deviation = a - np.mean(a, axis, dtype, keepdims=True, where=where)
+    deviation = a - (np.mean(a, axis, dtype, keepdims=True, where=where) if mean is None else mean)
     total = np.sum(squared_magnitude(deviation), axis, dtype, keepdims=keepdims, where=where)
     freedom = _count(a, axis, keepdims, where) - (ddof if correction is None else correction)
     return _divided(total, freedom * (freedom > 0))
@@ -71,32 +72,62 @@ def std(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
     return root_of_squares(np.var(a, axis, dtype, **options))
 
 
-@implements(np.average, samples=[sample(arr(3, 4), 1, arr(4, domain="positive"))])
-def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
-    if weights is None:
-        return np.mean(a, axis, keepdims=keepdims)
-    if np.shape(weights) != a.shape:
-        axes = axes_of(a.ndim, axis)
-        if axis is None or np.shape(weights) != tuple(a.shape[k] for k in axes):
-            raise ValueError("the shape of the weights must be that of `a`, or of its given axes")
-        sizes = [n if k in axes else 1 for k, n in enumerate(a.shape)]
-        weights = np.transpose(weights, np.argsort(axes)).reshape(sizes)
-    scale = np.sum(weights, axis, keepdims=keepdims)
-    if np.any(scale == 0):
-        raise ZeroDivisionError("Weights sum to zero, can't be normalized")
-    return np.sum(a * weights, axis, keepdims=keepdims) / scale
-
-
 @implements(np.ptp, samples=_SAMPLES[:2])
 def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 
-@implements(np.nansum, samples=_GAPS)
-def nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return np.sum(a, axis, dtype, keepdims=keepdims, where=~np.isnan(a))
+def _skipping_nan(function: Any, plain: Any) -> None:
+    implements(function, samples=_GAPS)(
+        lambda a, *args, where=True, **options: plain(
+            a, *args, where=~np.isnan(a) & where, **options
+        )
+    )
 
 
-@implements(np.nanmean, samples=_GAPS)
-def nanmean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return np.mean(a, axis, dtype, keepdims=keepdims, where=~np.isnan(a))
+def _replacing_nan(function: Any, plain: Any, identity: int) -> None:
+    implements(function, samples=_GAPS)(
+        lambda a, *args, **options: plain(np.where(np.isnan(a), identity, a), *args, **options)
+    )
+
+
+_skipping_nan(np.nanmean, np.mean)
+_skipping_nan(np.nanvar, np.var)
+_skipping_nan(np.nanstd, np.std)
+_replacing_nan(np.nansum, np.sum, 0)
+_replacing_nan(np.nanprod, np.prod, 1)
+_replacing_nan(np.nancumsum, np.cumsum, 0)
+_replacing_nan(np.nancumprod, np.cumprod, 1)
+
+
+def _extremum_skipping_nan(function: Any, plain: Any, ufunc: Any, worst: float) -> None:
+    @implements(function, samples=_GAPS)
+    def extremum(
+        a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        counts = ~np.isnan(a) & where
+        if a.dtype.kind != "f":
+            options = {} if initial is None else {"initial": initial}
+            return plain(a, axis, keepdims=keepdims, where=where, **options)
+        best = plain(np.where(counts, a, worst), axis, keepdims=keepdims)
+        best = np.where(np.any(counts, axis, keepdims=keepdims), best, np.nan)[()]
+        return best if initial is None else ufunc(best, initial)
+
+    FOLDS[ufunc, "reduce"] = extremum
+
+
+_extremum_skipping_nan(np.nanmax, np.max, np.fmax, -np.inf)
+_extremum_skipping_nan(np.nanmin, np.min, np.fmin, np.inf)
+
+
+@implements(np.median, samples=[sample(arr(7)), sample(arr(2, 3, 4), (0, 2), keepdims=True)])
+def median(
+    a: Any, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False
+) -> Any:
+    axes = axes_of(a.ndim, axis)
+    rows = np.sort(as_rows(a, axes))
+    n = rows.shape[-1]
+    middle = np.mean(rows[..., (n - 1) // 2 : n // 2 + 1], -1)
+    if n and a.dtype.kind in "fc":
+        middle = np.where(np.isnan(rows[..., -1]), rows[..., -1], middle)[()]
+    return np.expand_dims(middle, axes) if keepdims else middle

@@ -49,14 +49,14 @@ def _inverse(axes: Sequence[int]) -> list[int]:
 
 
 def _view(function: Any, forward: Any, rule: Any) -> Any:
-    return primitive(function, "view", by_running(forward), rule, forward=forward)
+    return primitive(function, "view", by_running(forward), rule, forward=forward, gives_array=True)
 
 
 TRANSPOSE = _view(np.transpose, _transpose, lambda g, y, x, axes: g.transpose(_inverse(axes)))
 RESHAPE = _view(np.reshape, _reshape, lambda g, y, x, shape: g.reshape(x.shape))
 BROADCAST = _view(np.broadcast_to, np.broadcast_to, lambda g, y, x, shape: g)
 DIAGONAL = _view(np.diagonal, _diagonal, _diagonal_rule)
-COPY = broadcasting(np.copy, lambda g, y, x, order: g, trait=Method)
+COPY = broadcasting(np.copy, lambda g, y, x, order: g, trait=Method, gives_array=True)
 
 
 def as_shape(shape: Any) -> Shape:
@@ -73,7 +73,7 @@ def spread(g: Any, shape: Shape) -> Any:
 
 
 @implements(np.copy, samples=[sample(arr(3, 4)), sample(arr(3, 4), order="F")])
-def copy(a: Any, order: str = "K") -> Any:
+def copy(a: Any, order: str = "K", subok: bool = False) -> Any:
     return call(COPY, a, order=order)
 
 
@@ -163,12 +163,12 @@ for _function in np.atleast_1d, np.atleast_2d, np.atleast_3d:
 
 
 @implements(np.broadcast_to, samples=[sample(arr(3, 1), (2, 3, 4))])
-def broadcast_to(array: Any, shape: Any) -> Any:
+def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
     return view_of(BROADCAST, array, (), {"shape": as_shape(shape)})
 
 
 @implements(np.broadcast_arrays, samples=[sample(arr(3, 1), arr(4))], arrays=64)
-def broadcast_arrays(*args: Any) -> tuple[Any, ...]:
+def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
     shape = np.broadcast_shapes(*(a.shape for a in args))
     return tuple(a if a.shape == shape else broadcast_to(a, shape) for a in args)
 

@@ -65,3 +65,23 @@ def container(kind: Any, keys: Any, items: Sequence[Any]) -> Any:
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     leaves, outline = flatten(tree)
     return unflatten(outline, [function(leaf) for leaf in leaves])
+
+
+def _leaf_count(outline: Outline) -> int:
+    return 1 if outline is None else sum(map(_leaf_count, outline[2]))
+
+
+def spread_prefix(prefix: Any, outline: Outline, what: str) -> list[Any]:
+    """Give each leaf of a tree the entry of `prefix` that stands for it or for its container."""
+    found = None if prefix is None else _children(prefix)
+    if found is None:
+        return [prefix] * _leaf_count(outline)
+    keys, entries = found
+    if (
+        outline is None
+        or len(entries) != len(outline[2])
+        or set(keys or ()) != set(outline[1] or ())
+    ):
+        raise ValueError(f"{what} has {prefix!r} where the values are nested differently")
+    entries = [entries[keys.index(key)] for key in outline[1]] if keys else entries
+    return [leaf for pair in zip(entries, outline[2]) for leaf in spread_prefix(*pair, what)]

@@ -1,0 +1,288 @@
+"""np.linalg's factorisations, and what is written on the SVD.
+
+Where a vector's phase or sign is arbitrary, the rules hold for results that do not depend on it.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from lazyad.graph.nodes import Node
+from lazyad.graph.record import call, unpack
+from lazyad.ops.arithmetic import cast
+from lazyad.ops.declare import arr, implements, like_first, primitive, sample
+from lazyad.ops.linalg import (
+    TRIANGULAR_SOLVE,
+    adjoint,
+    as_floating,
+    as_square,
+    eye_like,
+    real_dtype,
+)
+from lazyad.ops.statistics import squared_magnitude
+
+_POSITIVE = [sample(arr(*shape, domain="definite")) for shape in [(3, 3), (9, 2, 2), (2, 7, 7)]]
+_OBLONG = [sample(arr(*shape)) for shape in [(3, 3), (2, 4, 2), (2, 4)]]
+_EighResult, _EigResult, _SvdResult, _QrResult = (
+    type(f([[1.0]]))
+    for f in (np.linalg.eigh, np.linalg.eig, np.linalg.svd, np.linalg.qr)  # type: ignore[operator]
+)
+
+
+def _conjugate(a: Any) -> Any:
+    return np.conjugate(a) if a.dtype.kind == "c" else a
+
+
+def _as_matrices(a: Any) -> Any:
+    if a.ndim < 2:
+        raise LinAlgError(
+            f"{a.ndim}-dimensional array given. Array must be at least two-dimensional"
+        )
+    return as_floating(a)
+
+
+def _onto_lower_triangle(grad: Any) -> Any:
+    """Turn the gradient for a Hermitian matrix into that for the triangle which is read."""
+    return np.tril(grad + adjoint(grad)) * (1 - 0.5 * eye_like(grad))
+
+
+def _cholesky_rule(g: Any, factor: Any, a: Any) -> Any:
+    inner = np.tril(factor.mT @ g) * (1 - 0.5 * eye_like(a))
+    half = call(TRIANGULAR_SOLVE, factor.mT, inner, lower=False)
+    return _onto_lower_triangle(call(TRIANGULAR_SOLVE, adjoint(factor), half.mT, lower=False).mT)
+
+
+CHOLESKY = primitive(np.linalg.cholesky, "cholesky", like_first, _cholesky_rule)
+
+
+@implements(np.linalg.cholesky, samples=[*_POSITIVE, sample(*_POSITIVE[0].args, upper=True)])
+def cholesky(a: Any, /, *, upper: bool = False) -> Any:
+    a = as_square(a)
+    return call(CHOLESKY, a.mT).mT if upper else call(CHOLESKY, a)
+
+
+def _over_gaps(numerators: Any, values: Any, what: str) -> Any:
+    """Divide entry (i, j) by `values[j] - values[i]`, and give 0 on the diagonal."""
+    gaps, apart = values[..., None, :] - values[..., None], eye_like(values) == 0
+    noise = 8 * np.finfo(values.dtype).eps * np.max(np.abs(values), -1)[..., None, None]
+    if np.any(apart & (np.abs(gaps) <= noise)):
+        raise LinAlgError(f"{what}vectors have no derivative where their values are equal")
+    return np.where(apart, numerators / np.where(apart, gaps, 1), 0)
+
+
+def _eigh_rule(grads: Any, outputs: Any, a: Any) -> Any:
+    (of_values, of_vectors), (values, vectors) = grads, outputs
+    inner = 0 if of_values is None else of_values[..., None] * eye_like(a)
+    if of_vectors is not None:
+        inner = inner + _over_gaps(vectors.mT @ of_vectors, values, "eigen")
+    return _onto_lower_triangle(_conjugate(vectors) @ inner @ vectors.mT)
+
+
+EIGH = primitive(
+    np.linalg.eigh,
+    "stacked",
+    lambda a: ([a.shape[:-1], a.shape], [real_dtype(a), a.dtype]),
+    _eigh_rule,
+    forward=lambda a: tuple(np.linalg.eigh(a)),
+)
+
+
+@implements(np.linalg.eigh, samples=_POSITIVE[:2])
+def eigh(a: Any, UPLO: str = "L") -> Any:
+    if UPLO.upper() not in ("L", "U"):
+        raise ValueError("UPLO argument must be 'L' or 'U'")
+    a = as_square(a)
+    return _EighResult(*unpack(call(EIGH, a if UPLO.upper() == "L" else adjoint(a))))
+
+
+@implements(np.linalg.eigvalsh, samples=[sample(*_POSITIVE[0].args, "U")])
+def eigvalsh(a: Any, UPLO: str = "L") -> Any:
+    return eigh(a, UPLO)[0]
+
+
+def _complex_eig(a: Any) -> tuple[Any, ...]:
+    return tuple(part.astype(np.result_type(a, 1j)) for part in np.linalg.eig(a))
+
+
+def _eig_rule(grads: Any, outputs: Any, a: Any) -> Any:
+    (of_values, of_vectors), (values, vectors) = grads, outputs
+    inner = 0 if of_values is None else of_values[..., None] * eye_like(a)
+    if of_vectors is not None:
+        turned = vectors.mT @ of_vectors
+        # Each vector keeps its length of 1.
+        lengthening = np.real(np.diagonal(turned, 0, -2, -1))[..., None, :]
+        turned = turned - vectors.mT @ np.conjugate(vectors) * lengthening
+        inner = inner + _over_gaps(turned, values, "eigen")
+    return np.linalg.solve(vectors.mT, inner @ vectors.mT)
+
+
+EIG = primitive(
+    np.linalg.eig,
+    "stacked",
+    lambda a: ([a.shape[:-1], a.shape], [np.result_type(a.dtype, 1j)] * 2),
+    _eig_rule,
+    forward=_complex_eig,
+)
+
+
+@implements(np.linalg.eig, samples=_POSITIVE[:1])
+def eig(a: Any) -> Any:
+    parts = unpack(call(EIG, as_square(a)))
+    is_real = a.dtype.kind != "c" and np.linalg.eigvals([[1.0]]).dtype.kind != "c"
+    if is_real and not np.any(np.imag(parts[0])):  # NumPy's dtype depends on the values
+        parts = [np.real(part).copy() for part in parts]
+    return _EigResult(*parts)
+
+
+implements(np.linalg.eigvals, samples=_OBLONG[:1])(lambda a: eig(a)[0])
+
+
+def _svd_rule(grads: Any, outputs: Any, a: Any) -> Any:
+    (of_u, of_s, of_vh), (u, s, vh) = grads, outputs
+    u, vh, rows, columns = _conjugate(u), _conjugate(vh), s[..., None], s[..., None, :]
+    inner = 0 if of_s is None else of_s[..., None] * eye_like(s)
+    outer = 0
+    if of_u is not None:
+        turned = adjoint(u) @ of_u
+        inner = inner + _over_gaps(turned - adjoint(turned), s * s, "singular ") * columns
+        if a.dtype.kind == "c":
+            inner = inner + np.imag(turned) * eye_like(s) / columns * 1j
+        if a.shape[-2] > a.shape[-1]:
+            outer = ((of_u - u @ turned) / columns) @ vh
+    if of_vh is not None:
+        turned = vh @ adjoint(of_vh)
+        inner = inner + rows * _over_gaps(turned - adjoint(turned), s * s, "singular ")
+        if a.shape[-2] < a.shape[-1]:
+            outer = u @ ((of_vh - adjoint(turned) @ vh) / rows)
+    return u @ inner @ vh + outer
+
+
+def _infer_svd(a: Node) -> tuple[Any, Any]:
+    *batch, m, n = a.shape
+    k = min(m, n)
+    return [(*batch, m, k), (*batch, k), (*batch, k, n)], [a.dtype, real_dtype(a), a.dtype]
+
+
+def _full_factor(function: Any, position: int, **options: Any) -> Any:
+    """Declare a square factor, whose columns beyond the matrix's rank are an arbitrary basis."""
+
+    def full_factor(a: Any) -> Any:
+        return function(a, **options)[position]
+
+    return primitive(
+        full_factor, "stacked", lambda a: ((*a.shape[:-2], *[max(a.shape[-2:])] * 2), a.dtype)
+    )
+
+
+def _completed(reduced: Any, full: Any) -> Any:
+    """Append the other columns, and let them move just enough to stay orthogonal to the first."""
+    rest = full[..., reduced.shape[-1] :]
+    for _ in range(2):  # this is exact to second order
+        rest = rest - reduced @ (adjoint(reduced) @ rest)
+        rest = 1.5 * rest - 0.5 * rest @ (adjoint(rest) @ rest)
+    return np.concatenate([reduced, rest], -1)
+
+
+SVD = primitive(
+    np.linalg.svd,
+    "stacked",
+    _infer_svd,
+    _svd_rule,
+    forward=lambda a: tuple(np.linalg.svd(a, False)),
+)
+_FULL_U, _FULL_VH = _full_factor(np.linalg.svd, 0), _full_factor(np.linalg.svd, 2)
+_FULL_Q = _full_factor(np.linalg.qr, 0, mode="complete")
+
+
+@implements(np.linalg.svd, samples=[sample(*s.args, False) for s in _OBLONG])
+def svd(
+    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Any:
+    a = _as_matrices(a)
+    a = np.tril(a) + adjoint(np.tril(a, -1)) if hermitian else a
+    u, s, vh = unpack(call(SVD, a))
+    if full_matrices and compute_uv and a.shape[-2] > a.shape[-1]:
+        u = _completed(u, call(_FULL_U, a))
+    elif full_matrices and compute_uv and a.shape[-2] < a.shape[-1]:
+        vh = _completed(vh.mT, call(_FULL_VH, a).mT).mT
+    return _SvdResult(u, s, vh) if compute_uv else s
+
+
+implements(np.linalg.svdvals, samples=_OBLONG)(lambda x, /: svd(x, compute_uv=False))
+
+
+def _qr_rule(grads: Any, outputs: Any, a: Any) -> Any:
+    (of_q, of_r), (q, r) = grads, map(_conjugate, outputs)
+    inner = (0 if of_r is None else r @ adjoint(of_r)) - (0 if of_q is None else adjoint(of_q) @ q)
+    inner = np.tril(inner, -1) + adjoint(np.tril(inner, -1)) + np.real(inner) * eye_like(r)
+    return adjoint(
+        call(TRIANGULAR_SOLVE, r, adjoint(q @ inner + (0 if of_q is None else of_q)), lower=False)
+    )
+
+
+QR = primitive(
+    np.linalg.qr,
+    "stacked",
+    lambda a: ([a.shape, (*a.shape[:-2], a.shape[-1], a.shape[-1])], [a.dtype] * 2),
+    _qr_rule,
+    forward=lambda a: tuple(np.linalg.qr(a)),
+)
+
+
+@implements(np.linalg.qr, samples=[*_OBLONG, sample(arr(4, 3), "r")])
+def qr(a: Any, mode: str = "reduced") -> Any:
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f"on nodes, qr's mode is 'reduced', 'complete' or 'r', and not {mode!r}")
+    a = _as_matrices(a)
+    m, n = a.shape[-2:]
+    q, r = unpack(call(QR, a[..., :m]))
+    if m < n:
+        r = np.concatenate([r, adjoint(q) @ a[..., m:]], -1)
+    elif m > n and mode == "complete":
+        q = _completed(q, call(_FULL_Q, a))
+        r = np.concatenate([r, np.zeros((*a.shape[:-2], m - n, n), a.dtype)], -2)
+    return r if mode == "r" else _QrResult(q, r)
+
+
+def _pinv_rule(g: Any, p: Any, a: Any, cutoff: Any) -> Any:
+    # This holds wherever the rank stays as it is, also where singular values are equal.
+    p, a, turned = _conjugate(p), _conjugate(a), adjoint(g)
+    off_range, off_rows = turned - a @ (p @ turned), turned - (turned @ p) @ a
+    return -adjoint(p) @ g @ adjoint(p) + off_range @ (p @ adjoint(p)) + (adjoint(p) @ p) @ off_rows
+
+
+PINV = primitive(
+    np.linalg.pinv,
+    "stacked",
+    lambda a, cutoff: ((*a.shape[:-2], a.shape[-1], a.shape[-2]), a.dtype),
+    _pinv_rule,
+    forward=lambda a, cutoff: np.linalg.pinv(a, cutoff),
+)
+_UNSET: Any = object()
+
+
+@implements(np.linalg.pinv, samples=_OBLONG)
+def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNSET) -> Any:
+    a = _as_matrices(a)
+    if rcond is None:
+        default = max(a.shape[-2:]) * np.finfo(a.dtype).eps
+        rcond = 1e-15 if rtol is _UNSET else default if rtol is None else rtol
+    a = np.tril(a) + adjoint(np.tril(a, -1)) if hermitian else a
+    return call(PINV, a, cutoff=float(rcond))
+
+
+@implements(
+    np.linalg.lstsq, arrays=2, samples=[sample(arr(5, 3), arr(5)), sample(arr(2, 4), arr(2, 2))]
+)
+def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, ...]:
+    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+        raise LinAlgError(f"Incompatible dimensions: {a.shape} and {b.shape}")
+    dtype = np.result_type(as_floating(a), as_floating(b))
+    a, eps = cast(a, dtype), np.finfo(dtype).eps
+    rcond = eps * max(a.shape) if rcond is None else eps if rcond < 0 else rcond
+    solution, values = np.linalg.pinv(a, rcond) @ b, np.linalg.svdvals(a)
+    rank = cast(np.sum(values > rcond * np.max(values)), np.intc)
+    residuals = np.atleast_1d(np.sum(squared_magnitude(b - a @ solution), 0))
+    is_overdetermined = a.shape[0] > a.shape[1] and rank == a.shape[1]
+    return solution, residuals if is_overdetermined else residuals[:0], rank, values

@@ -1,0 +1,193 @@
+"""scipy.linalg. This module is loaded only once the user has imported that.
+
+`overwrite_a` and its kin only permit a write, so none is made.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from lazyad.graph.operators import Operator
+from lazyad.graph.record import call, unpack
+from lazyad.graph.state import no_grad
+from lazyad.ops.arithmetic import cast
+from lazyad.ops.declare import arr, implements, like_first, primitive, sample, unsupported
+from lazyad.ops.joining import as_array
+from lazyad.ops.linalg import TRIANGULAR_SOLVE, adjoint, as_floating, as_square, eye_like
+from lazyad.ops.subscripts import subscript
+
+_GENERAL, _DEFINITE = arr(3, 3, domain="invertible"), arr(6, 6, domain="definite")
+
+
+def _checked(array: Any, check_finite: bool) -> Any:
+    array = as_floating(as_array(array))
+    if check_finite and not np.all(np.isfinite(array)):
+        raise ValueError("array must not contain infs or NaNs")
+    return array
+
+
+def _turned(a: Any, trans: Any) -> Any:
+    return {0: a, "N": a, 1: a.mT, "T": a.mT}[trans] if trans not in (2, "C") else adjoint(a)
+
+
+@implements(
+    linalg.solve_triangular,
+    arrays=2,
+    samples=[
+        sample(_DEFINITE, arr(6)),
+        sample(_DEFINITE, arr(6, 2), "T", True),
+        sample(_GENERAL, arr(3, 2), lower=True, unit_diagonal=True),
+    ],
+)
+def solve_triangular(
+    a: Any,
+    b: Any,
+    trans: Any = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Any:
+    a, b = as_square(_checked(a, check_finite)), _checked(b, check_finite)
+    a, b = cast(a, np.result_type(a, b)), cast(b, np.result_type(a, b))
+    a = _turned(np.where(eye_like(a) == 1, 1, a) if unit_diagonal else a, trans)
+    lower = bool(lower) == (trans in (0, "N"))
+    x = call(TRIANGULAR_SOLVE, a, b[:, None] if b.ndim == 1 else b, lower=lower)
+    return x[..., 0] if b.ndim == 1 else x
+
+
+@implements(linalg.cholesky, samples=[sample(_DEFINITE), sample(_DEFINITE, lower=True)])
+def cholesky(
+    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> Any:
+    return np.linalg.cholesky(_checked(a, check_finite), upper=not lower)
+
+
+@implements(linalg.cho_factor, samples=[sample(_DEFINITE, True)])
+def cho_factor(
+    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> Any:
+    untouched = np.triu(a, 1) if lower else np.tril(a, -1)
+    return cholesky(a, lower, check_finite=check_finite) + untouched, lower
+
+
+@implements(linalg.cho_solve, arrays=0, samples=[sample((_DEFINITE, False), arr(6, 2))])
+def cho_solve(
+    c_and_lower: Any, b: Any, overwrite_b: bool = False, check_finite: bool = True
+) -> Any:
+    factor, lower = c_and_lower
+    for trans in "NC" if lower else "CN":
+        b = solve_triangular(factor, b, trans, lower, check_finite=check_finite)
+    return b
+
+
+@implements(
+    linalg.solve,
+    arrays=2,
+    samples=[
+        sample(_GENERAL, arr(3), transposed=True),
+        sample(_DEFINITE, arr(6, 2), assume_a="pos"),
+        sample(_GENERAL, arr(3), lower=True, assume_a="sym"),
+    ],
+)
+def solve(
+    a: Any,
+    b: Any,
+    lower: bool = False,
+    overwrite_a: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    assume_a: str | None = None,
+    transposed: bool = False,
+) -> Any:
+    a, b, kind = _checked(a, check_finite), _checked(b, check_finite), (assume_a or "gen")[:3]
+    if kind == "pos":
+        factor = np.linalg.cholesky(a, upper=not lower)
+        return cho_solve((np.conjugate(factor) if transposed else factor, lower), b, False, False)
+    if kind in ("sym", "her"):
+        strict = np.tril(a, -1) if lower else np.triu(a, 1)
+        a = a * eye_like(a) + strict + (strict.mT if kind == "sym" else adjoint(strict))
+    elif kind in ("upp", "low"):
+        return solve_triangular(a, b, int(transposed), kind == "low", check_finite=False)
+    elif kind != "gen":
+        raise unsupported(f"scipy.linalg.solve with assume_a={assume_a!r}", "Leave it out.")
+    return np.linalg.solve(a.mT if transposed else a, b)
+
+
+@implements(linalg.inv, samples=[sample(_GENERAL)])
+def inv(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+    return np.linalg.inv(_checked(a, check_finite))
+
+
+@implements(linalg.det, samples=[sample(_GENERAL)])
+def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+    return np.linalg.det(cast(_checked(a, check_finite), np.result_type(a, np.float64)))
+
+
+def row_order(pivots: Any) -> Any:
+    """Turn LAPACK's list of swaps into the order of the rows."""
+    order = np.arange(len(pivots))
+    for k, other in enumerate(pivots):
+        order[[k, other]] = order[[other, k]]
+    return order
+
+
+def _lu_rule(grads: Any, outputs: Any, a: Any) -> Any:
+    g, (factors, pivots) = grads[0], outputs
+    lower, upper = np.tril(factors, -1) + eye_like(a), np.triu(factors)
+    inner = np.tril(lower.mT @ np.tril(g, -1), -1) + np.triu(np.triu(g) @ upper.mT)
+    half = call(TRIANGULAR_SOLVE, lower.mT, inner, lower=False)
+    permuted = call(TRIANGULAR_SOLVE, upper, half.mT, lower=False).mT
+    return np.take(permuted, np.argsort(call(ROW_ORDER, pivots)), 0)
+
+
+ROW_ORDER = primitive(row_order, "numpy", lambda pivots: (pivots.shape, np.dtype(np.intp)))
+LU = primitive(
+    linalg.lu_factor,
+    "numpy",
+    lambda a: ([a.shape, a.shape[:1]], [a.dtype, np.dtype(np.intc)]),
+    _lu_rule,
+    forward=lambda a: linalg.lu_factor(a, check_finite=False),
+)
+
+
+@implements(linalg.lu_factor, samples=[sample(_GENERAL)])
+def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+    if a.ndim != 2 or a.shape[0] != a.shape[1]:
+        raise unsupported(f"scipy.linalg.lu_factor of shape {a.shape}", "Pass one square matrix.")
+    return unpack(call(LU, _checked(a, check_finite)))
+
+
+@implements(
+    linalg.lu_solve,
+    arrays=0,
+    samples=[sample((_DEFINITE, np.array([2, 1, 5, 3, 5, 5])), arr(6), trans) for trans in (0, 1)],
+)
+def lu_solve(
+    lu_and_piv: Any, b: Any, trans: int = 0, overwrite_b: bool = False, check_finite: bool = True
+) -> Any:
+    (factors, pivots), b = lu_and_piv, _checked(b, check_finite)
+    order = call(ROW_ORDER, as_array(pivots))
+    b = b if trans else subscript(b, order)
+    for lower in (False, True) if trans else (True, False):
+        b = solve_triangular(factors, b, trans, lower, unit_diagonal=lower, check_finite=False)
+    return subscript(b, np.argsort(order)) if trans else b
+
+
+def _expm_rule(g: Any, y: Any, a: Any) -> Any:
+    # The derivative is a block of a larger exponential. A large block would cost that accuracy.
+    with no_grad():
+        size = np.max(np.abs(g), (-2, -1), keepdims=True, initial=0)
+        size = np.where(size == 0, 1, size)
+    n = a.shape[-1]
+    rows = [
+        np.concatenate(pair, -1) for pair in [(a.mT, g / size), (np.zeros(a.shape, a.dtype), a.mT)]
+    ]
+    return call(EXPM, np.concatenate(rows, -2))[..., :n, n:] * size
+
+
+EXPM: Operator = primitive(linalg.expm, "stacked", like_first, _expm_rule)
+implements(linalg.expm, samples=[sample(arr(3, 3)), sample(arr(2, 2, 2))])(
+    lambda A: call(EXPM, as_square(A))
+)

@@ -1,0 +1,153 @@
+"""One call of a function, recorded at a derivative level of its own."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from lazyad.dispatch.scope import around
+from lazyad.graph.cache import refresh_all
+from lazyad.graph.handles import ArrayNode, as_gradient, is_scalar, require_inexact, wrap
+from lazyad.graph.ledger import Source, ledger, tick
+from lazyad.graph.nodes import Node, leaf
+from lazyad.graph.state import local
+from lazyad.graph.sweep import differentiated, sweep, zeros_for
+from lazyad.ops.aliasing import node_of
+from lazyad.transforms.borrowing import ARRAY_TYPES, Loans, as_value, plain
+from lazyad.transforms.trees import flatten, tree_map, unflatten
+
+
+@cache
+def _checked_positions(positions: Sequence[int], count: int) -> list[int]:
+    if positions and not -count <= min(positions) <= max(positions) < count:
+        raise TypeError(f"argnums is {positions}, but {count} positional arguments were given")
+    found = [position % count for position in positions]
+    if len(set(found)) < len(found):
+        raise ValueError(f"argnums names an argument twice: {positions}")
+    return found
+
+
+def borrowed(data: Any, loans: Loans) -> Any:
+    """Let a function use and overwrite an argument at no cost to the caller."""
+    if type(data) is tuple:
+        return tuple([borrowed(item, loans) for item in data])
+    if type(data) in ARRAY_TYPES and data.dtype.kind in "fiubc":
+        return loans.add(data, wrap(leaf(as_value(data))))
+    if isinstance(data, ArrayNode):
+        data.node.spare = False
+        return loans.add(data, wrap(data.node))
+    return data
+
+
+def _input(primal: Any, level: Source) -> Any:
+    array = differentiated(primal if isinstance(primal, ArrayNode) else as_value(primal), level)
+    require_inexact(array.node.dtype, "an argument", "or leave it out of argnums")
+    return array
+
+
+def outside(item: Any) -> Any:
+    """Return a result as a node if an outer node takes part in it, and else as a plain value."""
+    return item if isinstance(item, ArrayNode) and item.node.sources & ledger.live else plain(item)
+
+
+class Tape:
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        argnums: Sequence[int],
+        has_aux: bool,
+        args: list[Any],
+        kwargs: dict[str, Any],
+    ) -> None:
+        positions = _checked_positions(argnums, len(args))
+        state, level, loans = local.state, Source(may_share=False), Loans()
+        self._level, self._loans, self._started = level, loans, tick()
+        before = state.lazy, state.allowed
+        state.lazy, state.allowed = False, state.allowed | level.bit
+        try:
+            primals, self.input_outline = flatten(tuple([args[k] for k in positions]))
+            arrays = [loans.add(primal, _input(primal, level)) for primal in primals]
+            self.inputs = [array.node for array in arrays]
+            chosen = dict(zip(positions, unflatten(self.input_outline, arrays)))
+            args = [
+                chosen[k] if k in chosen else borrowed(arg, loans) for k, arg in enumerate(args)
+            ]
+            for name, arg in kwargs.items():
+                kwargs[name] = borrowed(arg, loans)
+            with around(fun):
+                result = fun(*args, **kwargs)
+                if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                    raise TypeError(
+                        "with has_aux=True the function must return a pair (value, aux)"
+                    )
+                self.result, self._aux = result if has_aux else (result, None)
+                self._leaves, self.output_outline = flatten(self.result)
+                self.outputs = [node_of(item) for item in self._leaves]
+                if has_aux:
+                    self._aux = tree_map(_settled, self._aux)
+            loans.written()
+        finally:
+            state.lazy, state.allowed = before
+            level.close()
+
+    def value(self) -> Any:
+        found = unflatten(self.output_outline, [outside(item) for item in self._leaves])
+        self.keep(found)
+        return found
+
+    def aux(self) -> Any:
+        found = tree_map(outside, self._aux)
+        self.keep(found)
+        return found
+
+    def is_scalar_output(self, position: int) -> bool:
+        return is_scalar(self.outputs[position])
+
+    def keep(self, results: Any) -> None:
+        """Let results that are nodes outlive the arrays that the call has borrowed."""
+        self._loans.end(flatten(results)[0], self._started)
+
+    def pull(self, cotangents: Sequence[Any]) -> list[Any]:
+        """Return the gradient at each input, given one, or None, at each output."""
+        state, seeds, sources = local.state, dict[Node, Any](), 0
+        for root, seed in zip(self.outputs, cotangents, strict=True):
+            if seed is not None and root.active & self._level.bit:
+                seed = as_gradient(seed, root, "a cotangent")
+                seeds[root] = seeds[root] + seed if root in seeds else seed
+                sources |= root.sources | (seed.node.sources if isinstance(seed, ArrayNode) else 0)
+        if not sources & ledger.live:
+            seeds = {root: plain(seed) for root, seed in seeds.items()}
+            return self._gradients(sweep(seeds, self._level.bit, stop_at=set(self.inputs)))
+        for root in seeds:
+            if state.scope is None or root.sources & ledger.exposed or not root.computed:
+                refresh_all(root)
+        # Folded as a plain constant, a seed would make sparse gradients into dense constants.
+        unfolded, was_lazy, state.lazy = Source(may_share=False), state.lazy, False
+        try:
+            for root, seed in seeds.items():
+                if not isinstance(seed, ArrayNode):
+                    seeds[root] = wrap(leaf(np.array(seed)[()], unfolded))
+            found = sweep(seeds, self._level.bit, on_nodes=True, stop_at=set(self.inputs))
+            grads = self._gradients(found)
+        finally:
+            state.lazy = was_lazy
+            unfolded.close()
+        return [outside(grad) for grad in grads]
+
+    def _gradients(self, found: dict[Node, Any]) -> list[Any]:
+        grads = []
+        for node in self.inputs:
+            grad = found[node] if node in found else zeros_for(node)
+            if is_scalar(node):
+                grad = grad[()]
+            elif type(grad) is not ndarray:
+                grad = np.copy(grad)  # a rule may pass on a view, or one array to two inputs
+            grads.append(grad)
+        return grads
+
+
+def _settled(item: Any) -> Any:
+    """A view's node is made on demand, and that has to happen while the level is open."""
+    return wrap(item.node) if isinstance(item, ArrayNode) else item
