@@ -229,3 +229,12 @@ def test_an_op_with_no_lowering_runs_through_numpy():
         for found, expected in zip(step(*args), f(*args)):
             assert_allclose(found, expected, strict=True)
     assert len(versions(step)) == 1 and not is_native(step)
+
+
+def test_a_tile_reads_its_own_part_of_a_diagonal():
+    def f(x):
+        y = np.exp(np.sin(x))
+        return np.diagonal(y) * 2 + np.sum(y * y, axis=1)
+
+    x = rng.normal(size=(400, 400))
+    assert_allclose(compiled(f, x), f(x))

@@ -14,7 +14,17 @@ _ALIASING_BYTES = 1024
 
 
 class Buffer:
-    __slots__ = ("block", "data", "dtype", "is_loaded", "offset", "order", "shape", "steps")
+    __slots__ = (
+        "block",
+        "data",
+        "dtype",
+        "is_loaded",
+        "offset",
+        "order",
+        "shape",
+        "steps",
+        "tile_axis",
+    )
 
     def __init__(self, shape: Shape, dtype: Any, order: tuple[int, ...] | None = None) -> None:
         self.shape, self.dtype = shape, dtype
@@ -26,6 +36,8 @@ class Buffer:
         self.data: Any = None
         #: Something reads it from memory, so stores to it have to be made.
         self.is_loaded = False
+        #: In scratch space: the axis of which it holds one tile.
+        self.tile_axis = 0
         self.steps: tuple[int, ...] | None = None
 
     @property

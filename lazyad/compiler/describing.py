@@ -171,6 +171,11 @@ def _merged_loops(kernel: Kernel) -> tuple[Kernel, int]:
     ), growth
 
 
+def _tile_step(buffer: Buffer, step: int) -> int:
+    """Every tile starts at the top of a scratch buffer, but a diagonal still moves sideways."""
+    return step - buffer.strides[buffer.tile_axis] if buffer.block == SCRATCH else step
+
+
 class Catalogue:
     """The distinct kernels of a plan."""
 
@@ -214,9 +219,7 @@ class Catalogue:
             moves = [
                 buffer.strides[0]
                 if buffer in partials
-                else 0
-                if buffer.block == SCRATCH
-                else steps[loop] * group.size
+                else _tile_step(buffer, steps[loop]) * group.size
                 for buffer, _, steps in found.pointers
             ]
             for k, start in enumerate(starts):

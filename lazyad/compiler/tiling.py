@@ -247,5 +247,5 @@ def _shrink_private_buffers(
                 continue
             axis, offset = slab
             if not offset and buffer.shape[axis] == group.extent:
-                buffer.block = SCRATCH
+                buffer.block, buffer.tile_axis = SCRATCH, axis
                 buffer.shape = (*buffer.shape[:axis], group.size, *buffer.shape[axis + 1 :])
