@@ -3,24 +3,17 @@
 python benchmarks/graph.py [section ...]
 """
 
-import gc
 import subprocess
 import sys
 import time
-import timeit
 import tracemalloc
 
 import numpy as np
+from timing import microseconds
 
 import lazyad as la
 
 rng = np.random.default_rng(0)
-
-
-def microseconds(call):
-    timer = timeit.Timer(call, setup=gc.enable)
-    count, _ = timer.autorange()
-    return min(timer.repeat(5, count)) / count * 1e6
 
 
 def trace_product():

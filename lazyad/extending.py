@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from lazyad.dispatch.protocols import call_function
+from lazyad.dispatch.protocols import call_function, load_scipy_ufuncs
 from lazyad.errors import MissingRuleError, located
 from lazyad.graph.arrays import AbstractNode, detached
 from lazyad.graph.cache import refresh_all
 from lazyad.graph.handles import ArrayNode, as_gradient, constant, handle_of, wrap
 from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
-from lazyad.graph.operators import Method, Operator
+from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.record import apply, capture, unpack
 from lazyad.graph.state import local, no_grad
 from lazyad.graph.sweep import IDENTITY, dense_gradients
@@ -24,6 +24,7 @@ _with_rules: set[Operator] = set()
 
 
 def _as_operator(f: Any) -> Operator:
+    load_scipy_ufuncs()  # or their rules would later replace the user's
     return f if isinstance(f, Operator) else Method(f)
 
 
@@ -74,10 +75,9 @@ class _Gradient:
         It returns a tuple with one gradient per argument, or with `argnum` that argument's alone.
         """
         operator = _as_operator(f)
-        if operator.trusted:
+        if operator.trusted and not (isinstance(operator, Broadcasted) or argnum is None):
             raise ValueError(
-                f"{operator} has lazyad's own rule, on which other rules depend. "
-                "Wrap it in a function of your own, and register that."
+                f"{operator} is built in, and its rule can be replaced only as a whole"
             )
         if argnum is not None and argnum < 0:
             raise ValueError(f"argnum counts from 0, but is {argnum}")
@@ -89,6 +89,7 @@ class _Gradient:
                 rules = [*operator.rules, *[None] * (argnum + 1 - len(operator.rules))]
                 rules[argnum] = rule
                 operator.rules = rules
+            operator.own_rules = False
             _with_rules.add(operator)
             ledger.rules += 1
             return rule

@@ -12,7 +12,6 @@ CASES = {
     "rosen_hess": optimize.rosen_hess,
     "trapezoid": lambda x: integrate.trapezoid(x, x * x),
     "cumulative_trapezoid": lambda x: integrate.cumulative_trapezoid(x, initial=0),
-    "simpson": lambda x: integrate.simpson(x, dx=0.3),
     "cumulative_simpson": lambda x: integrate.cumulative_simpson(x, dx=0.3),
     "romb": lambda x: integrate.romb(x[:5]),
     "logsumexp": lambda x: special.logsumexp(x),

@@ -99,3 +99,13 @@ def test_a_function_can_corrupt_neither_its_input_nor_its_result():
     assert_allclose(first.value, 2 * X)
     with pytest.raises(ValueError, match="read-only"):
         la.register(lambda a: a.__imul__(2), first)
+
+
+def test_a_built_in_rule_can_be_replaced(monkeypatch):
+    operator = la.Broadcasted(np.cbrt)
+    for name in "rules", "joint_rule", "own_rules":
+        monkeypatch.setattr(operator, name, getattr(operator, name))
+    step = la.jit(la.grad(np.cbrt))
+    assert step(8.0) == pytest.approx(1 / 12)
+    la.gradient.register(operator)(lambda g, y, x: (g * float(y),))
+    assert (step(8.0), step(27.0)) == pytest.approx((2, 3))

@@ -82,6 +82,11 @@ def test_a_value_that_leaves_the_graph_is_guarded_whole():
         assert_allclose(step(x), x * x[0] + x.mean())
 
 
+def test_text_made_of_a_node_is_not_stale():
+    step = la.jit(lambda x: f"{x:.1f}")
+    assert [step(1.0), step(2.0)] == ["1.0", "2.0"]
+
+
 class Model:
     offset = 0.0
     __slots__ = ("__dict__", "gain")

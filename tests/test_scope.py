@@ -42,6 +42,8 @@ def current():
         lambda: np.zeros_like(X),
         lambda: np.r_[1.0, 2, 3],
         lambda: zeros(3),
+        lambda: np.sin(X),
+        lambda: np.concatenate([X[:1], X[1:]]),
     ],
 )
 def test_a_new_array_can_hold_nodes(make):
@@ -73,6 +75,7 @@ class Pendulum:
         lambda x: mix(np.full(2, x[0])) + mix(np.full_like(X, x[1])),
         lambda x: math.exp(x[0]) * math.atan2(x[1], x[2]) + math.log(x[2], 3) + math.erf(x[0]),
         lambda x: math.hypot(*x) + math.fsum(x) * math.floor(x[2]) + math.isnan(x[0]),
+        lambda x: mix(np.vstack([[x[0], 1], [2, x[1]]])) * np.float64(x[2]),
         lambda x: mix(Pendulum().slope(x)),
         lambda x: mix(np.vectorize(lambda t: t**2 if t > 1 else t)(x)),
     ],
@@ -145,3 +148,9 @@ def test_any_numpy_function_works_and_replays_where_no_gradient_flows():
         assert step(1.0, data) == pytest.approx(
             np.sum(np.histogram(data, 2)[0] * np.unwrap(data)[:2])
         )
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_shuffling_rows_in_place_is_refused():
+    with la.trace(), pytest.raises(la.UnsupportedError, match="permutation"):
+        np.random.default_rng(0).shuffle(np.eye(9))

@@ -76,6 +76,15 @@ def row_chosen_by_the_data(x):
     return mix(y) + mix(row)
 
 
+def parts_and_windows_follow_writes(x):
+    z = np.zeros(3, complex)
+    z.real, z.imag = x
+    real, windows = z.real[1:], np.lib.stride_tricks.sliding_window_view(x, 2, axis=1)
+    z *= z
+    x[0] = x[1]
+    return mix(real) + mix(windows)
+
+
 def masks(x):
     y = x * 2
     y[x < 0] = 0
@@ -107,6 +116,7 @@ def integer_buffer_truncates(x):
         an_element_is_a_copy,
         row_chosen_by_the_data,
         masks,
+        parts_and_windows_follow_writes,
         writes_to_its_argument,
         integer_buffer_truncates,
     ],

@@ -83,9 +83,8 @@ def main():
         np.zeros(CLUSTERS), means, np.ones(CLUSTERS * d), np.zeros(CLUSTERS * d * (d - 1) // 2)
     ]
     clusters = log_joint(fit(mixture_loss, start, x), x).argmax(axis=0)
-    print(
-        f"  adjusted Rand index against the species: {metrics.adjusted_rand_score(species, clusters):.3f}"
-    )
+    agreement = metrics.adjusted_rand_score(species, clusters)
+    print(f"  adjusted Rand index against the species: {agreement:.3f}")
 
 
 if __name__ == "__main__":

@@ -41,6 +41,12 @@ def _is_traced(array: ArrayNode) -> bool:
     return bool(local.state.scope and array.node.sources & ledger.live)
 
 
+def _shown(array: ArrayNode) -> Any:
+    """Return the value for printing. Under jit the text may be a result, so it is guarded."""
+    scope = local.state.scope
+    return read(array) if scope and scope.sealed else cached_output(array.node)
+
+
 def _state_of(node: Node) -> str:
     if node.sources & ledger.exposed:
         leaves.notice_writes(node.sources)
@@ -122,10 +128,10 @@ class _Exits:
         return id(self) >> 4
 
     def __format__(self: Any, spec: str) -> str:
-        return format(cached_output(self.node), spec) if spec else str(self)
+        return format(_shown(self), spec) if spec else str(self)
 
     def __str__(self: Any) -> str:
-        return repr(self) if _state_of(self.node) else str(cached_output(self.node))
+        return repr(self) if _state_of(self.node) else str(_shown(self))
 
     def __repr__(self: Any) -> str:
         node, state = self.node, _state_of(self.node)
@@ -133,7 +139,7 @@ class _Exits:
         if state == "empty":
             details = [type_name(node.shape, node.dtype)]
         else:
-            array = np.asarray(cached_output(node))
+            array = np.asarray(_shown(self))
             details = [np.array2string(array, separator=", ", prefix=f"{kind}(")]
             details += [f"dtype={array.dtype}"] if array.dtype != float else []
         details += [f"name={node.name!r}"] if node.name is not None else []

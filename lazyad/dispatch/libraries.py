@@ -20,7 +20,7 @@ from lazyad.ops.products import sparse_product
 
 Function = Callable[..., Any]
 #: By the module or class that has them: the stand-ins, by name.
-StandIns = dict[Any, dict[str, Function]]
+StandIns = dict[Any, dict[str, Any]]
 
 _SERIES = "polynomial chebyshev legendre laguerre hermite hermite_e"
 _pending = [f"scipy.{name}" for name in ("special", "linalg", "stats", "sparse")]
@@ -55,8 +55,12 @@ def _declared_in(module: Any) -> dict[str, Function]:
 def stand_ins(name: str) -> StandIns:
     module = importlib.import_module(name)
     if name == "scipy.sparse":
-        owner = next(kind for kind in module.csr_array.__mro__ if "_matmul_dispatch" in vars(kind))
-        return {owner: {"_matmul_dispatch": diverted(owner._matmul_dispatch, sparse_product)}}
+        kinds = (*module.csr_array.__mro__, *module.coo_array.__mro__)
+        return {
+            kind: {"_matmul_dispatch": diverted(kind._matmul_dispatch, sparse_product)}
+            for kind in kinds
+            if "_matmul_dispatch" in vars(kind)
+        }
     if name == "scipy.stats":
         from lazyad.ops.distributions import METHODS
 
@@ -78,7 +82,7 @@ def stand_ins(name: str) -> StandIns:
     return {module: found}
 
 
-def newly_imported() -> Iterator[tuple[Any, dict[str, Function]]]:
+def newly_imported() -> Iterator[tuple[Any, dict[str, Any]]]:
     """Yield the stand-ins of the libraries that have been imported since the last call."""
     for name in list(_pending):
         module = sys.modules.get(name)

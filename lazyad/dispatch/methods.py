@@ -14,6 +14,7 @@ from lazyad.ops.aliasing import View, base_of, layout_of
 from lazyad.ops.arithmetic import astype
 from lazyad.ops.declare import unsupported
 from lazyad.ops.gradient_free import carries_gradient, through_numpy
+from lazyad.ops.joining import as_array
 
 _SAME_AS_FUNCTION = (
     "all any argmax argmin argpartition argsort choose cumprod cumsum diagonal dot max mean min "
@@ -45,6 +46,16 @@ class FlatIterator:
             np.put(self.base, np.arange(len(self))[index], value)
 
 
+def _set_real(z: Any, value: Any) -> None:
+    z[...] = as_array(value) + z.imag * 1j if z.dtype.kind == "c" else value
+
+
+def _set_imag(z: Any, value: Any) -> None:
+    if z.dtype.kind != "c":
+        raise TypeError("array does not have imaginary part to set")
+    z[...] = z.real + as_array(value) * 1j
+
+
 @extends(ArrayNode)
 class _Methods:
     ndim = property(lambda self: len(self.shape))
@@ -56,8 +67,9 @@ class _Methods:
     device = property(lambda self: "cpu")
     T = property(lambda self: call_function(np.transpose, (self,), {}))
     mT = property(views.matrix_transpose)
-    real = property(np.real)
-    imag = property(np.imag)
+    real = property(np.real, _set_real)
+    imag = property(np.imag, _set_imag)
+    base = property(lambda self: None)
     flat = property(FlatIterator, lambda self, value: np.put(self, np.arange(self.size), value))
 
     def reshape(self, *shape: Any, **options: Any) -> Any:

@@ -98,7 +98,7 @@ for _name, _ufunc in _ARITHMETIC.items():
     setattr(ArrayNode, f"__i{_name}__", _in_place(f"__{_name}__", _ufunc))
     if _ufunc in ARITHMETIC:
         _define(PythonFloat, _name, _between_floats(_ufunc))
-ArrayNode.__matmul__ = _or_sparse(ArrayNode.__matmul__)  # type: ignore[method-assign, assignment]
+ArrayNode.__matmul__ = _or_sparse(ArrayNode.__matmul__)  # type: ignore[method-assign]
 for _name, _ufunc in _COMPARISONS.items():
     setattr(ArrayNode, f"__{_name}__", _comparison(_ufunc))
 for _name, _ufunc in _UNARY.items():

@@ -129,9 +129,14 @@ def store(ufunc: Any, result: Any, out: Any, where: Any = True, casting: Any = "
     return out
 
 
-def call_ufunc(ufunc: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if ufunc not in UFUNCS and "scipy.special" in sys.modules:
+def load_scipy_ufuncs() -> None:
+    if "scipy.special" in sys.modules and "lazyad.ops.special" not in sys.modules:
         importlib.import_module("lazyad.ops.special")
+
+
+def call_ufunc(ufunc: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if ufunc not in UFUNCS:
+        load_scipy_ufuncs()
     options = dict(kwargs)
     out = options.pop("out", None)
     if out is not None:
@@ -148,7 +153,7 @@ def call_ufunc(ufunc: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         return call_function(ufunc, inputs, options)
     operands = [as_operand(operand) for operand in inputs]
     if (dtype := options.pop("dtype", None)) is not None:
-        dtype = dtype.type if isinstance(dtype, type) and issubclass(dtype, np.dtype) else dtype
+        dtype = getattr(dtype, "type", dtype)  # it may be a dtype's class
         ufunc(
             *(np.ones((1, 1), np.result_type(x)) for x in operands), dtype=dtype
         )  # NumPy's checks

@@ -18,7 +18,7 @@ import numpy as np
 
 from lazyad.dispatch import libraries
 from lazyad.dispatch.call_sites import attribute_loads
-from lazyad.dispatch.stand_ins import AT_CALLS, FOR_USERS, with_lists
+from lazyad.dispatch.stand_ins import AT_CALLS, FOR_USERS, at_call
 from lazyad.errors import is_installed
 from lazyad.graph.state import Scope, local
 from lazyad.ops.declare import INTERCEPTS, UFUNCS
@@ -34,7 +34,7 @@ def _switch(module: ModuleType, name: str) -> property:
     contents = vars(module)
     original = contents[name]
     always = FOR_USERS.get(module, {}).get(name)
-    at_calls = AT_CALLS.get(name) or partial(with_lists, original)
+    at_calls = AT_CALLS.get(name) or partial(at_call, original)
 
     def get(_: ModuleType) -> Any:
         scope, current = local.state.scope, contents[name]
@@ -55,7 +55,7 @@ def _switch(module: ModuleType, name: str) -> property:
 
 
 def _numpy_switches(module: ModuleType) -> Namespace:
-    takes_lists = {f for f, intercept in INTERCEPTS.items() if intercept.arrays} | set(UFUNCS)
+    takes_lists = {*INTERCEPTS, *UFUNCS}
     names = {name for name, f in vars(module).items() if callable(f) and f in takes_lists}
     names |= set(FOR_USERS.get(module, ())) | (set(AT_CALLS) if module is np else set())
     return {name: _switch(module, name) for name in names}

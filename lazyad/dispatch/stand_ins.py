@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from lazyad.dispatch.protocols import SEQUENCES
-from lazyad.graph.handles import ArrayNode, PythonFloat, is_scalar, wrap
+from lazyad.dispatch.protocols import SEQUENCES, call_function, call_ufunc
+from lazyad.graph.handles import ArrayNode, CachedNode, PythonFloat, is_scalar, wrap
 from lazyad.graph.nodes import leaf
 from lazyad.graph.record import apply
 from lazyad.graph.state import local
@@ -205,9 +205,20 @@ def with_lists(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call a NumPy function, which would not look for nodes inside a list."""
     for arg in args:
         if type(arg) in SEQUENCES and holds_node(arg):
-            args = tuple(as_array(a) if type(a) in SEQUENCES and holds_node(a) else a for a in args)
-            break
+            call = call_ufunc if isinstance(function, np.ufunc) else call_function
+            return call(function, args, kwargs)
     return function(*args, **kwargs)
+
+
+def at_call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Like `with_lists`, but nodes can be stored in a new array of floats from plain inputs."""
+    result = with_lists(function, *args, **kwargs)
+    if type(result) is not ndarray or result.dtype.kind not in "fc":
+        return result
+    given = [array for array in arrays_in((args, kwargs)) if isinstance(array, ndarray)]
+    is_new = result.flags.writeable and not any(np.may_share_memory(result, a) for a in given)
+    # Other objects, such as a pandas column, may have lent their memory unseen.
+    return as_buffer(result) if is_new and (result.flags.owndata or given) else result
 
 
 class _NdarrayType(type):
@@ -223,6 +234,20 @@ class _NdarrayType(type):
 
 class AnyArray(metaclass=_NdarrayType):
     """np.ndarray where the user's code calls it or gives it to isinstance."""
+
+
+class _ScalarType(type):
+    """np.float64 and its kin, where the user's code calls them or gives them to isinstance."""
+
+    dtype: Any
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        if isinstance(value, CachedNode) and is_scalar(value.node):
+            value = value.node.output
+        return isinstance(value, cls.dtype.type)
+
+    def __call__(cls, *args: Any) -> Any:
+        return cast(as_array(*args), cls.dtype)[()] if holds_node(args) else cls.dtype.type(*args)
 
 
 def _wrapped(module: Any, replacements: dict[str, Function]) -> dict[str, Any]:
@@ -259,3 +284,7 @@ FOR_USERS: dict[Any, dict[str, Any]] = {
 }
 #: What the user's code gets where it calls the name on the spot, so that `is` still works.
 AT_CALLS: dict[str, Any] = {"ndarray": AnyArray, "vectorize": _vectorize}
+AT_CALLS |= {
+    name: _ScalarType(name, (), {"dtype": np.dtype(name)})
+    for name in ("float32", "float64", "complex64", "complex128")
+}

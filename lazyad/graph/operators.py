@@ -34,8 +34,10 @@ class Operator:
     #: The ufunc that a reduction folds, or that Python's own arithmetic amounts to.
     ufunc: Any = None
     differentiable = True
-    #: The rules are lazyad's own, so their results need no checking.
+    #: It is one of lazyad's primitives, so its output needs no checking.
     trusted = False
+    #: Its rules are lazyad's own, which need no checking and may run on nodes.
+    own_rules = False
     #: Only part of the first input is touched, and the rules need none of its values.
     partial = False
     #: `forward` changes its first input and returns it.

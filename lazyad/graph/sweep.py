@@ -51,6 +51,7 @@ class _OfOneOutput(Structured):
         return tuple(grads)
 
 
+PICK.own_rules = True
 PICK.rules = (lambda g, y, outputs, position: _OfOneOutput(g, position),)
 
 
@@ -126,7 +127,7 @@ def sweep(
             if node.output is None and not operator.partial:
                 restore(node)
             output = node.output
-        if operator.trusted and operator.joint_rule is None:
+        if operator.own_rules and operator.joint_rule is None:
             parts, rules, params = None, operator.rules, node.params
         else:
             wanted = [bool(parent.active & level) for parent in inputs]
@@ -215,7 +216,7 @@ def input_gradients(
 ) -> Sequence[Any]:
     """Run a node's rules for the wanted inputs, and check them if they are a user's."""
     operator = node.operator
-    if operator.trusted:
+    if operator.own_rules:
         if operator.joint_rule is not None:
             parts: Sequence[Any] = operator.joint_rule(grad, output, *values, **node.params)
             return parts
@@ -332,7 +333,7 @@ def identity(x: Any) -> Any:
 
 IDENTITY = Method(identity)
 IDENTITY.forward, IDENTITY.family, IDENTITY.trusted = identity, "identity", True
-IDENTITY.rules = (passed_on,)
+IDENTITY.rules, IDENTITY.own_rules = (passed_on,), True
 IDENTITY.infer = lambda x: (x.shape, x.dtype)
 
 

@@ -56,7 +56,8 @@ def _iinfo(kind: Any) -> Any:
     return np.iinfo(kind.dtype if isinstance(kind, ArrayNode) else kind)
 
 
-_OWN = {"asarray": _in_scope(_asarray), "finfo": _finfo, "iinfo": _iinfo, **AT_CALLS}
+_OWN = {"asarray": _in_scope(_asarray), "finfo": _finfo, "iinfo": _iinfo}
+_OWN |= {name: AT_CALLS[name] for name in ("ndarray", "vectorize")}
 
 
 def names_of(module: ModuleType) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
@@ -73,7 +74,7 @@ def names_of(module: ModuleType) -> tuple[Callable[[str], Any], Callable[[], lis
             return _in_scope(stand_in) if callable(stand_in) else _Joiner(stand_in)
         if isinstance(original, np.ufunc):
             return Ufunc(original)
-        if callable(original) and original in INTERCEPTS and INTERCEPTS[original].arrays:
+        if callable(original) and original in INTERCEPTS:
             return wraps(original)(lambda *args, **kwargs: with_lists(original, *args, **kwargs))
         return original
 

@@ -20,7 +20,7 @@ from lazyad.graph.handles import ArrayNode, CachedNode, LeafNode, is_scalar, wra
 from lazyad.graph.ledger import VARIABLES
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Operator
-from lazyad.graph.record import apply, capture, read
+from lazyad.graph.record import apply, call, capture, read
 from lazyad.graph.state import local, modes
 from lazyad.ops.declare import unsupported
 from lazyad.ops.indexing import ARRAY, GETITEM, SETITEM, Index
@@ -70,6 +70,29 @@ class View(CachedNode):
     @property
     def dtype(self) -> Any:
         return self.base.dtype
+
+
+class _Follower(View):
+    """A read-only array that follows writes to another. To its own views it is a base."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> Any:
+        return self.cached.dtype
+
+
+def following(operator: Operator, x: Any, arrays: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    """Apply an operator for which NumPy returns a view that no index describes."""
+    result = call(operator, x, *arrays, **params)
+    if not isinstance(result, ArrayNode) or is_scalar(result.node):
+        return result
+    view = _new(_Follower)
+    view.base = view.parent = x
+    view.step, view.allowed = (operator, arrays, params), local.state.allowed
+    view.cached, view.seen, view.layout = result.node, x.node, None
+    freeze(view)
+    return view
 
 
 def base_of(x: Any) -> Any:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from lazyad.ops.aliasing import freeze
+from lazyad.ops.aliasing import following
 from lazyad.ops.creation import zeros_beside
 from lazyad.ops.declare import arr, implements, sample
+from lazyad.ops.indexing import ARRAY, GETITEM
 from lazyad.ops.joining import as_array
 from lazyad.ops.views import along, as_shape
 
@@ -56,16 +57,13 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
     samples=[sample(arr(2, 5), 3, -1), sample(arr(4, 5), (2, 3))],
 )
 def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False) -> Any:
-    """Gather the windows. They are a copy, so neither they nor `x` may be written to afterwards."""
     grid = np.indices(x.shape, sparse=True)
     windows = [
         np.lib.stride_tricks.sliding_window_view(np.broadcast_to(g, x.shape), window_shape, axis)
         for g in grid
     ]
     compact = [w[tuple(slice(None if stride else 1) for stride in w.strides)] for w in windows]
-    result = x[tuple(compact)]
-    freeze(x, result)
-    return result
+    return following(GETITEM, x, compact, {"index": (ARRAY,) * x.ndim})
 
 
 def simple_pad(array: Any, pad_width: Any, mode: str, constant_values: Any = 0) -> Any:

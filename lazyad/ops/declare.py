@@ -58,7 +58,7 @@ def primitive(
     """Declare an operator with one rule per input. Without rules, it passes no gradient."""
     operator = trait(function)
     operator.forward, operator.family, operator.infer = function, family, infer
-    operator.rules, operator.trusted = rules, True
+    operator.rules, operator.trusted, operator.own_rules = rules, True, True
     operator.differentiable = bool(rules) or "joint_rule" in fields
     for name, setting in fields.items():
         setattr(operator, name, setting)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
+from scipy.special import _ufuncs as sp
 
 from lazyad.ops.declare import unsupported
 from lazyad.ops.joining import as_array
 from lazyad.ops.scipy_linalg import solve_triangular
-from lazyad.ops.special import log_beta_density, log_gamma_density, log_t_density, sp
+from lazyad.ops.special import log_beta_density, log_gamma_density, log_t_density
 
 _LOG_ROOT_TAU = log(2 * pi) / 2
 

@@ -26,7 +26,7 @@ def bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) ->
     return cast(np.linspace(low - margin, high + margin, count), np.result_type(a, 0.0))
 
 
-def _counted(columns: Sequence[Any], edges: Sequence[Any], weights: Any, density: Any) -> Any:
+def _counted(columns: Any, edges: Sequence[Any], weights: Any, density: Any) -> Any:
     shape, flat, is_inside = [len(e) - 1 for e in edges], 0, True
     for x, e, n in zip(columns, edges, shape):
         flat = flat * n + np.clip(np.searchsorted(e, x, "right") - 1, 0, n - 1)
@@ -69,6 +69,6 @@ def histogramdd(
     np.histogram2d, arrays=2, samples=[sample(arr(9), arr(9), 2, [(-2, 2)] * 2, weights=arr(9))]
 )
 def histogram2d(x: Any, y: Any, bins: Any = 10, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    bins = [bins, bins] if np.iterable(bins) and len(bins) != 2 else bins
+    bins = [bins, bins] if np.iterable(bins) and len(list(bins)) != 2 else bins
     counts, edges = histogramdd([x, y], bins, *args, **kwargs)
     return counts, *edges

@@ -10,7 +10,7 @@ from lazyad.graph.arrays import PYTHON_NUMBERS
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.nodes import leaf
 from lazyad.graph.record import call
-from lazyad.ops.aliasing import freeze
+from lazyad.ops.aliasing import following
 from lazyad.ops.arithmetic import IMAG, REAL, WHERE, cast
 from lazyad.ops.declare import arr, implements, primitive, sample
 from lazyad.ops.joining import as_array
@@ -73,20 +73,14 @@ def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
     return cast(np.where(np.isnan(x), nan, x), limits.dtype)[()]
 
 
-def _part_of_complex(operator: Any, x: Any) -> Any:
-    part = call(operator, x)
-    freeze(x, part)
-    return part
-
-
 @implements(np.real, samples=[sample(arr(3, domain="complex")), sample(arr(3))])
 def real(val: Any) -> Any:
-    return _part_of_complex(REAL, val) if val.dtype.kind == "c" else val
+    return following(REAL, val, (), {}) if val.dtype.kind == "c" else val
 
 
 @implements(np.imag, samples=[sample(arr(3, domain="complex")), sample(arr(3))])
 def imag(val: Any) -> Any:
-    return _part_of_complex(IMAG, val) if val.dtype.kind == "c" else np.zeros_like(val)[()]
+    return following(IMAG, val, (), {}) if val.dtype.kind == "c" else np.zeros_like(val)[()]
 
 
 @implements(
@@ -147,7 +141,7 @@ def _ranking(function: Any, *arguments: Any) -> None:
     def ranking(a: Any, *args: Any, **kwargs: Any) -> Any:
         _, *settings = signature.bind(a, *args, **kwargs).arguments.items()
         params = {key: np.array(v) if key == "kth" else v for key, v in settings}
-        axis = params.pop("axis", -1)
+        axis: Any = params.pop("axis", -1)
         a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
         return call(operator, a, axis=axis, **params)
 

@@ -145,7 +145,7 @@ elementwise(
 def _exprel_slope(y: Any, x: Any) -> Any:
     is_near = np.abs(x) < 0.25  # there the closed form cancels, and the series takes over
     near, far = np.where(is_near, x, 0), np.where(is_near, 1, x)
-    series = 0.0
+    series: Any = 0.0
     for k in range(14, 0, -1):
         series = (k + near * series) / (k + 1)
     return np.where(is_near, series, (np.exp(far) * (far - 1) + 1) / (far * far))

@@ -1,5 +1,7 @@
 """`x[index]` and `x[index] = value`, for every form of index that NumPy takes."""
 
+import dis
+import sys
 from operator import index as as_int
 from typing import Any
 
@@ -10,13 +12,14 @@ from lazyad.graph.arrays import PYTHON_NUMBERS
 from lazyad.graph.handles import ArrayNode, is_scalar
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import apply, read
-from lazyad.ops.aliasing import View, overwrite, view_of, write
+from lazyad.ops.aliasing import View, node_of, overwrite, view_of, write
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import primitive, unsupported
 from lazyad.ops.indexing import ARRAY, GETITEM, SETITEM, Index
 from lazyad.ops.joining import as_array
 
 _STATIC = frozenset({int, type(None)})
+_PLAIN = frozenset({int, slice, tuple})
 
 
 def nonzero_positions(mask: Any, *, count: int) -> Any:
@@ -67,7 +70,9 @@ def parse_index(x: Any, index: Any) -> tuple[Index, list[Any]]:
             array = _as_index_array(item)
             if array.dtype.kind == "b":
                 if not array.ndim:
-                    raise unsupported("a single boolean as an index", "Use if, or np.where.")
+                    raise unsupported(
+                        "a single boolean among other indices", "Use if, or np.where."
+                    )
                 masks.append((len(items), array.shape))
                 found = nonzero(array)
             else:
@@ -97,8 +102,15 @@ def _is_integer(array: Any) -> bool:
     return isinstance(array, ArrayNode) and is_scalar(array.node)
 
 
+def _is_one_boolean(index: Any) -> bool:
+    is_boolean = type(index) is bool or getattr(index, "dtype", None) == np.dtype(bool)
+    return is_boolean and not np.ndim(index)
+
+
 def subscript(x: Any, index: Any) -> Any:
     """Return `x[index]`, also for a plain `x` and an index that holds nodes."""
+    if type(index) not in _PLAIN and _is_one_boolean(index):
+        return subscript(x[None], np.reshape(index, 1))
     static, arrays = ((index,), ()) if type(index) is int else parse_index(x, index)
     if not arrays or (isinstance(x, ArrayNode) and all(map(_is_integer, arrays))):
         return view_of(GETITEM, x, arrays, {"index": static})
@@ -109,17 +121,34 @@ def assign(x: ArrayNode, index: Any, value: Any, operator: Operator = SETITEM) -
     """Run `x[index] = value`."""
     if not (isinstance(value, ArrayNode | ndarray) or type(value) in PYTHON_NUMBERS):
         value = as_array(value)
+    if type(index) not in _PLAIN and _is_one_boolean(index):
+        if not is_scalar(x.node):
+            return assign(x[None], np.reshape(index, 1), value, operator)
+        # The array API has no scalars, so code that is written to it masks any result.
+        changed: Any = np.copy(x)
+        assign(changed, index, value, operator)
+        x.node = node_of(changed[()])
+        return None
     if isinstance(index, ArrayNode) and operator is SETITEM and _fills_by_mask(x, index, value):
         # This form needs no guard on how many elements the mask selects.
         mask = index.reshape(index.shape + (1,) * (x.ndim - index.ndim))
         return overwrite(x, np.where(mask, cast(value, x.dtype), x))
     static, arrays = parse_index(x, index)
     if type(value) is View and value.parent is x and operator is SETITEM and not arrays:
+        _refuse_shuffle()
         # `x[i] += v` ends by storing a view onto itself.
         taken_by, scalars, params = value.step
         if taken_by is GETITEM and not scalars and params["index"] == static:
             return None
     return write(x, static, arrays, value, operator)
+
+
+def _refuse_shuffle() -> None:
+    """NumPy shuffles what is no ndarray by swapping items, which duplicates rows that are views."""
+    caller = sys._getframe(2)
+    code = caller.f_code
+    if "shuffle" in code.co_names and "CALL" in dis.opname[code.co_code[caller.f_lasti]]:
+        raise unsupported("shuffling rows in place", "Write `a = a[rng.permutation(len(a))]`.")
 
 
 def _fills_by_mask(x: Any, mask: Any, value: Any) -> bool:

@@ -53,7 +53,7 @@ class Loans:
     def end(self, results: Sequence[Any], since: int) -> None:
         """Copy whatever the graph of `results` has borrowed, since it outlives the call."""
         roots = [result.node for result in results if isinstance(result, ArrayNode)]
-        lent = roots and [given for given, _, _ in self.loans if isinstance(given, ndarray)]
+        lent = [given for given, _, _ in self.loans if isinstance(given, ndarray)] if roots else []
         for node in ancestors(roots, lambda node: node.serial > since) if lent else ():
             output = node.output
             if type(output) is ndarray and any(np.may_share_memory(output, a) for a in lent):

@@ -1,4 +1,4 @@
-"""`checkpoint`: recompute a function's intermediates in the backward pass, and do not store them."""
+"""`checkpoint`: recompute a function's intermediates in the backward pass, to save memory."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import wraps
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -63,7 +64,7 @@ def _images(linear: Function, ends: Sequence[Node], width: int) -> list[list[Any
         ]
         batches.append(vmap(linear, axis_size=count)(basis))
     images = batches[0] if len(batches) == 1 else [np.concatenate(parts) for parts in zip(*batches)]
-    return [[image[start:stop] for image in images] for start, stop in zip(starts, starts[1:])]
+    return [[image[start:stop] for image in images] for start, stop in pairwise(starts)]
 
 
 def _blocks(tape: Tape) -> list[list[Any]]:

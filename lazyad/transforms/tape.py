@@ -53,6 +53,8 @@ def outside(item: Any) -> Any:
 
 
 class Tape:
+    _aux: Any
+
     def __init__(
         self,
         fun: Callable[..., Any],

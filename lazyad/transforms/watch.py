@@ -1,5 +1,6 @@
 """The outside state that a jitted function can reach by name, and whether it has changed."""
 
+import builtins
 import dis
 import functools
 import io
@@ -228,7 +229,7 @@ class Watch:
                     (sys.modules.get(part), name, 0) for part in (name, name.split(".")[0])
                 ]
             elif opname in _GLOBAL_OPS:
-                is_builtin = name not in function.__globals__ and name in function.__builtins__
+                is_builtin = name not in function.__globals__ and hasattr(builtins, name)
                 if name in _REFLECTION:
                     self._names.add(name)
                 if name in ("globals", "eval"):

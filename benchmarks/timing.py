@@ -1,0 +1,14 @@
+"""The timer that the benchmarks share."""
+
+import gc
+import time
+import timeit
+
+
+def microseconds(call, seconds=0.1):
+    """Return the best of five averages, after enough calls to warm up and to compile."""
+    call()
+    start = time.perf_counter()
+    call()
+    count = max(1, int(seconds / (time.perf_counter() - start)))
+    return min(timeit.repeat(call, gc.enable, repeat=5, number=count)) / count * 1e6
