@@ -135,7 +135,9 @@ def test_gradient_matches_finite_differences(function, sample):
 
 @every_sample
 @pytest.mark.parametrize("single", [False, True], ids=["double", "single"])
-def test_compiled_is_eager(function, sample, single):
+def test_compiled_is_eager(function, sample, single, monkeypatch):
+    if single:  # as for large arrays, whose gradient is recorded without being computed
+        monkeypatch.setattr("lazyad.transforms.tape._WORTH_SKIPPING", 0)
     call, arrays = prepare(function, sample, single=single)
     varied = tuple(k for k, a in enumerate(arrays) if a.dtype.kind in "fc")
 

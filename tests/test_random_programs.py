@@ -19,6 +19,7 @@ import lazyad as la
 from lazyad.compiler import fusion, placement, tiling
 from lazyad.compiler.cpu import printer
 from lazyad.replay import HOT
+from lazyad.transforms import tape
 
 PROGRAMS = int(os.environ.get("LAZYAD_PROGRAMS", "150"))
 SHAPES = [
@@ -56,6 +57,7 @@ def as_if_large():
         patch.multiple(tiling, _GRAIN=2, _SHORTEST_RUN=2),
         patch.multiple(placement, _RECOMPUTE_BYTES=32),
         patch.multiple(fusion, _LONGEST_LOOP_BODY=90, _LONGEST_SCALAR_BODY=30),
+        patch.multiple(tape, _WORTH_SKIPPING=0),
         patch.multiple(printer, _WORTH_AN_INTERIOR=1),
     ):
         yield

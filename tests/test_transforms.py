@@ -181,7 +181,8 @@ def test_forward_mode_keeps_its_levels_apart():
     assert derivative(lambda x: x * derivative(lambda y: x + y)(1.0))(1.0) == 1
 
 
-def test_checkpoint_gives_the_same_gradient_in_a_tenth_of_the_memory():
+@both_modes
+def test_checkpoint_gives_the_same_gradient_in_a_tenth_of_the_memory(mode):
     def advance(u, rate):
         for _ in range(20):
             u = u + rate * np.sin(u)
@@ -189,7 +190,7 @@ def test_checkpoint_gives_the_same_gradient_in_a_tenth_of_the_memory():
         return u
 
     def simulation(rate, block):
-        u = np.linspace(0, 1, 10_000)
+        u = np.linspace(0, 1, 30_000)
         for _ in range(25):
             u = block(u, rate)
         return np.sum(u)
@@ -197,10 +198,10 @@ def test_checkpoint_gives_the_same_gradient_in_a_tenth_of_the_memory():
     grads, peaks = [], []
     for block in advance, la.checkpoint(advance):
         tracemalloc.start()
-        grads.append(la.grad(simulation)(0.01, block))
+        grads.append(mode(la.grad(simulation))(0.01, block))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert grads[0] == grads[1] and peaks[0] > 10 * peaks[1]
+    assert grads[0] == pytest.approx(grads[1], rel=1e-12) and peaks[0] > 10 * peaks[1]
 
 
 def test_gradients_as_nodes_replay_and_differentiate():

@@ -241,10 +241,10 @@ class _Writer:
             order = tuple(range(len(source.shape)))
         buffer = Buffer(source.shape, source.dtype, order)
         targets = [Access(buffer, index, len(index)) for index in indices]
+        statements = [Statement("store", *pair) for pair in zip(targets, values, strict=True)]
+        # Fused with its source, a barrier would let all that follows it move up there as well.
         self.steps.append(
-            body.assignment(
-                [Statement("store", *pair) for pair in zip(targets, values, strict=True)]
-            )
+            body.assignment(statements, source.op == "copy" and source.attr == "barrier")
         )
         return buffer
 

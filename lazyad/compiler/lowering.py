@@ -19,7 +19,7 @@ from lazyad.graph.sweep import IDENTITY
 
 _FOLDS = {"logical_or": "maximum", "logical_and": "minimum"}
 # How many leading inputs of a linear op hold data; the rest are indices.
-_DATA_INPUTS = {"view": 1, "getitem": 1, "write": 2, "join": 1 << 30}
+_DATA_INPUTS = {"barrier": 1, "view": 1, "getitem": 1, "write": 2, "join": 1 << 30}
 _NEVER_RAISE = (np.add, np.subtract, np.multiply, np.negative, np.positive, np.absolute)
 
 
@@ -234,6 +234,14 @@ class _Lowering:
 
     def _identity(self, node: Node) -> Any:
         return self.tensor(node.inputs[0])
+
+    def _barrier(self, node: Node) -> Tensor:
+        tensor = self.tensor(node.inputs[0])
+        return (
+            self.program.new("copy", (tensor,), "barrier", tensor.shape, tensor.dtype)
+            if tensor.size
+            else tensor
+        )
 
     def _pick(self, node: Node) -> Any:
         return self.tensor(node.inputs[0])[node.params["position"]]

@@ -36,7 +36,7 @@ def capture(data: Any) -> Node:
 def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = NO_PARAMS) -> Any:
     """Record a call, compute it unless that is put off, and return the result as an array."""
     state = local.state
-    ready = not state.lazy
+    ready = not state.lazy or (operator.infer is None and state.scope and state.scope.sealed)
     inputs: list[Node] = []
     values = []
     sources = active = 0
@@ -52,7 +52,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
                 or (ledger.exposed and parent.sources & ledger.exposed)
                 or parent.output is None
             ):
-                if ready and parent.computed:
+                if ready and (parent.computed or (state.scope and state.scope.sealed)):
                     refresh(parent)
                 elif parent.sources:
                     ready = False

@@ -23,6 +23,7 @@ from lazyad.graph.handles import ArrayNode, as_gradient, wrap
 from lazyad.graph.ledger import Source
 from lazyad.graph.nodes import NO_PARAMS, Node, leaf
 from lazyad.graph.operators import Broadcasted, Method, Operator
+from lazyad.graph.recomputing import Twins
 from lazyad.graph.record import PICK, apply, capture, unpack
 from lazyad.graph.state import local, modes
 
@@ -104,6 +105,8 @@ def sweep(
             grads[root] = wrap(capture(seed)) if on_nodes and _is_plain(seed) else seed
             waiting[-root.serial] = root
             heappush(queue, -root.serial)
+    scope = local.state.scope
+    twins = Twins() if on_nodes and scope and scope.sealed else None
     owned: set[Node] = set()
     results = {}
     while queue:
@@ -116,7 +119,7 @@ def sweep(
         if keep is not None and keep(node) and type(grad) is not tuple:
             results[node] = _finished(grad, owned=False)
         if on_nodes:
-            output, values = _operand(node), [_operand(parent) for parent in inputs]
+            output, *values = [_operand(twins.of(n) if twins else n) for n in (node, *inputs)]
         else:
             values = []
             for parent in inputs:

@@ -143,6 +143,7 @@ _RULES: dict[str | None, Callable[[Node, Operands, int], Any]] = {
     **dict.fromkeys(
         [
             "identity",
+            "barrier",
             "solve",
             "triangular_solve",
             "inv",

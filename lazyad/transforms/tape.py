@@ -1,7 +1,8 @@
 """One call of a function, recorded at a derivative level of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ from lazyad.dispatch.scope import around
 from lazyad.graph.cache import refresh_all
 from lazyad.graph.handles import ArrayNode, as_gradient, is_scalar, require_inexact, wrap
 from lazyad.graph.ledger import Source, ledger, tick
-from lazyad.graph.nodes import Node, leaf
+from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.state import local
 from lazyad.graph.sweep import differentiated, sweep, zeros_for
 from lazyad.ops.aliasing import node_of
 from lazyad.transforms.borrowing import ARRAY_TYPES, Loans, as_value, plain
 from lazyad.transforms.trees import flatten, tree_map, unflatten
+
+_WORTH_SKIPPING = 10_000
 
 
 @cache
@@ -50,6 +53,12 @@ def _input(primal: Any, level: Source) -> Any:
 def outside(item: Any) -> Any:
     """Return a result as a node if an outer node takes part in it, and else as a plain value."""
     return item if isinstance(item, ArrayNode) and item.node.sources & ledger.live else plain(item)
+
+
+def _is_large(roots: Iterable[Node]) -> bool:
+    """Tell whether a gradient that is only recorded for the compiler is better not computed."""
+    shapes = {node.shape for node in ancestors(roots) if type(node.shape) is tuple}
+    return any(prod(shape) >= _WORTH_SKIPPING for shape in shapes)
 
 
 class Tape:
@@ -126,7 +135,8 @@ class Tape:
             if state.scope is None or root.sources & ledger.exposed or not root.computed:
                 refresh_all(root)
         # Folded as a plain constant, a seed would make sparse gradients into dense constants.
-        unfolded, was_lazy, state.lazy = Source(may_share=False), state.lazy, False
+        unfolded, was_lazy = Source(may_share=False), state.lazy
+        state.lazy = bool(state.scope and state.scope.sealed) and _is_large(seeds)
         try:
             for root, seed in seeds.items():
                 if not isinstance(seed, ArrayNode):

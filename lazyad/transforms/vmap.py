@@ -13,6 +13,7 @@ from lazyad.graph.cache import refresh
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
+from lazyad.graph.recomputing import as_recorded
 from lazyad.graph.state import local, modes
 from lazyad.ops.aliasing import node_of
 from lazyad.transforms.batching import Operand, batched
@@ -39,8 +40,7 @@ def _unbatched(node: Node) -> Operand:
 
 def _redone(batches: dict[Node, Any], roots: Sequence[Node], since: int, size: int) -> bool:
     """Add the batch of every node that depends on one. Fail if Python has read such a node."""
-    state = local.state
-    guards = state.scope.guards if state.scope else ()
+    guards = scope.guards if (scope := local.state.scope) else ()
     order = ancestors([*roots, *guards], lambda node: node.serial > since)
     varying = set(batches)
     for node in order:
@@ -54,10 +54,7 @@ def _redone(batches: dict[Node, Any], roots: Sequence[Node], since: int, size: i
             operands = [
                 Operand(batches[p], True) if p in varying else _unbatched(p) for p in node.inputs
             ]
-            stopped = 0
-            for parent in node.inputs:
-                stopped |= parent.active & ~node.active
-            with modes(allowed=state.allowed & ~stopped):
+            with as_recorded(node):
                 batches[node] = batched(node, operands, size)
             for parent in set(node.inputs).difference(roots):
                 if last_uses[parent] is node:
