@@ -1,5 +1,6 @@
 """The tests in which every declared op is enrolled, through the samples of its declaration."""
 
+import warnings
 import zlib
 
 import numpy as np
@@ -184,3 +185,59 @@ def test_vmap_matches_a_loop(function, sample):
             assert_same(
                 la.vmap(call, axes)(*batch), [np.stack(pair) for pair in zip(*expected)], 1e-11
             )
+
+
+def all_derivatives(call, arrays):
+    """Return a gradient, a tangent, a Hessian-vector product and a batched gradient."""
+
+    def loss(*given):
+        return sum((np.sum(np.real(y * y * (1 + 2j))) for y in call(*given)), 0.0)
+
+    everything, tangents = range(len(arrays)), [np.ones_like(a) for a in arrays]
+    gradient = la.grad(loss, everything)
+    batched = la.vmap(gradient)(*(a[None] for a in arrays)) if arrays else ()
+    return {
+        "gradient": list(gradient(*arrays)),
+        "batched": [g[0] for g in batched],
+        "tangent": [np.asarray(la.jvp(loss, arrays, tangents)[1], float)],
+        "second": flatten(la.hvp(loss, arrays, tangents))[0],
+    }
+
+
+@every_sample
+def test_float32_derivatives_are_float64s(function, sample):
+    call, singles = with_fixed_integers(*prepare(function, sample, single=True))
+    doubles = [a.astype(np.result_type(a, np.float64)) for a in singles]
+    found, expected = all_derivatives(call, singles), all_derivatives(call, doubles)
+    assert [g.dtype for g in found["gradient"]] == [a.dtype for a in singles]
+    for a, b in zip(*(flatten(tree)[0] for tree in (found, expected)), strict=True):
+        np.testing.assert_allclose(a, b, atol=2e-3 * np.abs(b).max(initial=1))
+
+
+def complex_case(function, sample):
+    """Return the sample with complex arrays, if NumPy takes them as they are."""
+    call, arrays = with_fixed_integers(*prepare(function, sample))
+    arrays = [a + 0.1j * np.cos(np.arange(a.size) ** 2).reshape(a.shape) for a in arrays]
+    arrays = [np.array(a) for a in arrays]
+    try:
+        with warnings.catch_warnings(action="error"):
+            return (call, arrays, call(*arrays)) if arrays else None
+    except (TypeError, ValueError, NotImplementedError, Warning):
+        return None
+
+
+@pytest.mark.parametrize(
+    ("function", "sample"), [case for case in CASES if complex_case(*case.values)]
+)
+def test_complex_values_and_derivatives(function, sample):
+    call, arrays, expected = complex_case(function, sample)
+    if function.__name__ in ("svd", "eigh", "eig"):  # the phases of their vectors are arbitrary
+        call, expected = (lambda *xs, f=call: [abs(y) for y in f(*xs)]), list(map(abs, expected))
+    if function is np.unique_values:  # its order is arbitrary
+        expected = [np.sort(expected[0])]
+    assert_same([la.value(y) for y in call(*as_variables(arrays))], expected, 1e-11)
+    la.check_grads(lambda *xs: [y * y for y in call(*xs)], arrays, order=2)
+    found = all_derivatives(call, arrays)
+    assert_same(found["batched"], found["gradient"], 1e-10)
+    assert found["tangent"][0] == pytest.approx(sum(np.sum(g.real) for g in found["gradient"]))
+    assert_same(la.jit(call)(*arrays), expected, 1e-11)

@@ -81,6 +81,8 @@ def parts_and_windows_follow_writes(x):
     z.real, z.imag = x
     real, windows = z.real[1:], np.lib.stride_tricks.sliding_window_view(x, 2, axis=1)
     z *= z
+    z.imag[0] = z.real[1]
+    z *= z
     x[0] = x[1]
     return mix(real) + mix(windows)
 

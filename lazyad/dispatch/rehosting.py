@@ -171,11 +171,6 @@ rehost(np.nanquantile, sample(_GAPS, 0.3, 1))
 rehost(np.nanpercentile, sample(_GAPS, [20, 75]))
 
 
-@implements(np.nanmedian, samples=[sample(_GAPS, 1)])
-def _nanmedian(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return np.nanquantile(a, 0.5, axis, keepdims=keepdims)
-
-
 _function: Any
 for _function in np.polyadd, np.polysub, np.polydiv:
     rehost(_function, sample(arr(5), _POSITIVE), arrays=2)

@@ -73,7 +73,7 @@ class View(CachedNode):
 
 
 class _Follower(View):
-    """A read-only array that follows writes to another. To its own views it is a base."""
+    """An array that follows writes to another. To its own views it is a base."""
 
     __slots__ = ()
 
@@ -236,6 +236,10 @@ def write(
     base = base_of(x)
     if isinstance(base, LeafNode):
         return _write_to_leaf(x, index, arrays, value, operator)
+    if type(x) is _Follower and x.step[0].name in ("real", "imag"):
+        part = x.copy()
+        write(part, index, arrays, value, operator)
+        return setattr(x.parent, x.step[0].name, part)
     if is_scalar(base.node):
         raise TypeError(f"'numpy.{base.dtype}' object does not support item assignment")
     if arrays and x is not base:

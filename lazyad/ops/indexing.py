@@ -11,8 +11,8 @@ import numpy as np
 from numpy import ndarray
 
 from lazyad.graph.arrays import Shape, stand_in
-from lazyad.graph.handles import ArrayNode
-from lazyad.graph.nodes import Node
+from lazyad.graph.handles import ArrayNode, wrap
+from lazyad.graph.nodes import Node, leaf
 from lazyad.graph.record import call
 from lazyad.graph.sweep import Structured, zeros_for
 from lazyad.ops.declare import by_running, primitive
@@ -81,6 +81,8 @@ class Scattered(Structured):
         self.grad, self.arrays, self.index = grad, arrays, index
 
     def add_to(self, total: Any, target: Node, owned: bool, grad_owned: bool) -> Any:
+        if total is None and isinstance(self.grad, ArrayNode):
+            total = wrap(leaf(stand_in(target.shape, target.dtype)))  # the graph keeps these zeros
         total = _writable(total, target, owned)
         return call(ADD_AT, total, self.grad, *self.arrays, index=self.index)
 

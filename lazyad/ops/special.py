@@ -1,6 +1,6 @@
 """scipy.special. This module is loaded only once the user has imported that."""
 
-from math import log, pi, sqrt
+from math import factorial, log, pi, sqrt
 from typing import Any
 
 import numpy as np
@@ -52,8 +52,24 @@ _unary(sp.log_ndtr, "real", lambda y, x: sqrt(2 / pi) / sp.erfcx(-x / sqrt(2)))
 _unary(sp.ndtri, "probability", lambda y, x: np.exp(0.5 * y * y + _LOG_ROOT_TAU))
 
 
+def _complex_zeta(s: Any, z: Any) -> Any:
+    """Hurwitz's zeta by the Euler-Maclaurin formula. SciPy's takes only a real `z`."""
+    shift = 20 + int(np.max(s)) - int(np.min(z.real, initial=0, where=np.isfinite(z)))
+    far = z + shift
+    total = sum((z + k) ** -s for k in range(shift)) + far ** (1 - s) / (s - 1) + far**-s / 2
+    for k in range(2, 18, 2):
+        total = total + special.bernoulli(k)[k] / factorial(k) * sp.poch(s, k - 1) * far ** (
+            1 - s - k
+        )
+    return total
+
+
 def polygamma(n: Any, x: Any) -> Any:
-    return np.asarray(special.polygamma(n, x), np.result_type(x, 0.0))[()]
+    if np.iscomplexobj(x):
+        found = (-1.0) ** (n + 1) * sp.gamma(n + 1) * _complex_zeta(n + 1, np.asarray(x, complex))
+    else:
+        found = special.polygamma(n, x)
+    return np.asarray(found, np.result_type(x, 0.0))[()]
 
 
 POLYGAMMA: Operator = broadcasting(
@@ -177,18 +193,18 @@ _by_last(sp.iv, "v positive", lambda v, x: (sp.iv(v - 1, x) + sp.iv(v + 1, x)) /
 _by_last(sp.kv, "v positive", lambda v, x: -(sp.kv(v - 1, x) + sp.kv(v + 1, x)) / 2)
 
 
-def _ive_slope(v: Any, x: Any) -> Any:
-    if np.iscomplexobj(x):
-        no_derivative("scipy.special.ive in a complex argument")()
-    return (sp.ive(v - 1, x) + sp.ive(v + 1, x)) / 2 - np.sign(x) * sp.ive(v, x)
+def _ive_rule(g: Any, y: Any, v: Any, x: Any) -> Any:
+    # The scale factor, exp(-abs(x.real)), is not analytic.
+    of_scale = np.sign(np.real(x)) * np.real(times(g, y))
+    return times(g, (sp.ive(v - 1, x) + sp.ive(v + 1, x)) / 2) - of_scale
 
 
-_by_last(sp.ive, "v positive", _ive_slope)
+elementwise(sp.ive, "order positive", no_derivative("scipy.special.ive in its order"), _ive_rule)
 
 
 @implements(special.polygamma, arrays=2, samples=[sample(2, arr(4, domain="positive"))])
 def _polygamma(n: Any, x: Any) -> Any:
-    return call(POLYGAMMA, n, cast(x, np.result_type(x, np.float64)))
+    return call(POLYGAMMA, n, x.astype(np.float64, casting="same_kind"))
 
 
 @implements(special.multigammaln, samples=[sample(arr(4, domain="above_one"), 3)])

@@ -106,7 +106,7 @@ def _extremum_skipping_nan(function: Any, plain: Any, ufunc: Any, worst: float) 
         a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
     ) -> Any:
         counts = ~np.isnan(a) & where
-        if a.dtype.kind != "f":
+        if a.dtype.kind not in "fc":
             options = {} if initial is None else {"initial": initial}
             return plain(a, axis, keepdims=keepdims, where=where, **options)
         best = plain(np.where(counts, a, worst), axis, keepdims=keepdims)
@@ -130,4 +130,18 @@ def median(
     middle = np.mean(rows[..., (n - 1) // 2 : n // 2 + 1], -1)
     if n and a.dtype.kind in "fc":
         middle = np.where(np.isnan(rows[..., -1]), rows[..., -1], middle)[()]
+    return np.expand_dims(middle, axes) if keepdims else middle
+
+
+@implements(np.nanmedian, samples=_GAPS)
+def nanmedian(
+    a: Any, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False
+) -> Any:
+    axes = axes_of(a.ndim, axis)
+    if not a.size:
+        return median(a, axis, keepdims=keepdims)
+    rows = np.sort(as_rows(a, axes))  # NaN goes last
+    count = np.sum(~np.isnan(rows), -1, keepdims=True)
+    middles = np.concatenate([(count - 1) // 2, count // 2], -1)
+    middle = np.mean(np.take_along_axis(rows, middles, -1), -1)
     return np.expand_dims(middle, axes) if keepdims else middle
