@@ -1,5 +1,6 @@
 """jit: when it replays, when it traces again, and when it gives up."""
 
+import importlib
 import itertools
 import random
 import sys
@@ -138,6 +139,20 @@ def test_outside_state_is_watched(monkeypatch):
     model.history.append("not named by any code that it can reach")
     step(X)
     assert len(versions(step)) == count
+
+
+def test_new_attributes_and_an_installed_packages_settings_are_watched(tmp_path, monkeypatch):
+    (tmp_path / "site-packages").mkdir()
+    source = "GAIN = 1.0\ndef amplified(x):\n    return GAIN * x\n"
+    (tmp_path / "site-packages" / "lab_tools.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    tools, options = importlib.import_module("lab_tools"), SimpleNamespace()
+    step = la.jit(lambda x: tools.amplified(x) + getattr(options, "shift", 0))
+    assert step(1.0) == 1
+    tools.GAIN = 2.0
+    assert step(1.0) == 2
+    options.shift = 5
+    assert step(1.0) == 7
 
 
 def test_a_method_watches_self():

@@ -17,13 +17,14 @@ def _compiled(text: str) -> CodeType:
 class FunctionSource:
     """The lines of a function. Values are referred to by name, so no user's text becomes code."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "c") -> None:
+        self.prefix = prefix
         self.lines: list[str] = []
         self.values: dict[str, Any] = {}
         self._names: dict[int, str] = {}
 
     def name(self, value: Any) -> str:
-        name = self._names.setdefault(id(value), f"c{len(self._names)}")
+        name = self._names.setdefault(id(value), f"{self.prefix}{len(self._names)}")
         self.values[name] = value
         return name
 

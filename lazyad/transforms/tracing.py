@@ -123,7 +123,7 @@ class _Trace:
 
 @no_collection()
 def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
-    watch = Watch([function, *arguments.static_objects()])
+    watch = Watch(function, arguments.static_objects())
     trace = _Trace(function, arguments)
     if obstacle := trace.why_it_misleads():
         return Outcome(MISS, obstacle=obstacle)

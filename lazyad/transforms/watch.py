@@ -3,6 +3,7 @@
 import builtins
 import dis
 import functools
+import gc
 import io
 import logging
 import pickle
@@ -11,8 +12,19 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from operator import is_
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -31,11 +43,13 @@ _BY_VALUE = (int, float, complex, str, bytes, np.generic)
 _INERT = (*_BY_VALUE, type(None), range, np.dtype, np.ufunc, io.IOBase, logging.Logger, CodeType)
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 _REFLECTION = frozenset(
-    {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", "globals", "eval"}
+    {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", "globals", "eval"}
 )
 _GLOBAL_OPS = frozenset({"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"})
 _PLAIN_BASES = frozenset({"builtins", "abc", "typing"})
-# How far to follow the attributes of installed libraries' objects, whose code is not read.
+# Their globals hold nothing that changes a result, and they are too large to read.
+_STATELESS = frozenset({"numpy", "scipy", "pandas", "lazyad"})
+# How many calls and attributes deep to follow other installed libraries.
 _LIBRARY_DEPTH = 4
 
 
@@ -80,101 +94,92 @@ def _leaf_state(node: Node) -> Any:
     return node.computed, None if node.grad is None else node.grad.tobytes()
 
 
-class Watch:
-    """A snapshot of what `roots` can reach. Of an object, only attributes that code names count."""
+class _Namespace(NamedTuple):
+    """The attributes of an object, a class or a module. Only those that code names count."""
 
-    def __init__(self, roots: Sequence[Any]) -> None:
-        self._source = FunctionSource()
+    contents: Any
+    label: str
+    depth: int
+    done: set[str]
+
+
+class Watch:
+    """A snapshot of what a function and its static arguments can reach."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        self._values = FunctionSource(prefix="w")
         #: For each test: its subject, its code, and whether a change may be a cache filling up.
         self._tests: list[tuple[str, str, bool]] = []
-        self._seen: dict[int, Any] = {}
-        self._names: set[str] = set()
-        self._namespaces: list[tuple[Any, str, set[str]]] = []
-        self._globals: set[tuple[int, str]] = set()
-        self._pending: deque[tuple[Any, str, int]] = deque(
-            (root, "an argument", 0) for root in roots
-        )
         #: State on which a replay does not depend, provided that the trace has left it alone.
         self._during_trace: list[tuple[str, Callable[[], Any], Any]] = []
-        self._packages = {_package_of(innermost(roots[0]))} - {
-            "numpy",
-            "lazyad",
-            "builtins",
-            "functools",
-        }
+        self._seen: dict[int, tuple[Any, int]] = {}
+        self._names: set[str] = set()
+        self._namespaces: list[_Namespace] = []
+        self._globals: set[tuple[int, str]] = set()
+        self._package = _package_of(innermost(function))
+        #: What is yet to be visited, each with its label and its depth in libraries.
+        self._pending = deque((root, "an argument", 0) for root in (function, *arguments))
         self._pending += [(np.random.mtrand._rand, "np.random", 0), (random._inst, "random", 0)]
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.popleft())
-            for entry in self._namespaces:
-                self._visit_named(*entry)
+            for namespace in self._namespaces:
+                self._visit_named(namespace)
         self._seen.clear()
         self._namespaces.clear()
 
     def write_tests(self, source: FunctionSource, on_change: str) -> None:
         """Add lines that run `on_change` unless everything is as it was."""
-        source.values.update({f"w{name}": value for name, value in self._source.values.items()})
+        source.values |= self._values.values
         source.lines += [f"if not ({code}): {on_change}" for _, code, _ in self._tests]
 
     def first_change(self) -> tuple[str, bool] | None:
         """Return what has changed, and whether that looks like a cache being filled."""
         changes = [(what, False) for what, state, before in self._during_trace if state() != before]
-        source = FunctionSource()
-        source.values.update({f"w{name}": value for name, value in self._source.values.items()})
-        source.lines.append(f"return [{', '.join(code for _, code, _ in self._tests)}]")
-        results = zip(self._tests, source.build("")(), strict=True)
-        changes += [
-            (f"it changes {label}", may_fill) for (label, _, may_fill), held in results if not held
-        ]
+        self._values.lines = [f"return [{', '.join(code for _, code, _ in self._tests)}]"]
+        for (label, _, may_fill), held in zip(self._tests, self._values.build("")(), strict=True):
+            if not held:
+                changes.append((f"it changes {label}", may_fill))
         return min(changes, key=lambda change: change[1], default=None)
 
     def _test(self, label: str, template: str, *values: Any, may_fill: bool = False) -> None:
-        names = [f"w{self._source.name(value)}" for value in values]
-        self._tests.append((label, template.format(*names), may_fill))
+        self._tests.append((label, template.format(*map(self._values.name, values)), may_fill))
 
     def _once(self, what: str, state: Callable[[], Any]) -> None:
         self._during_trace.append((what, state, state()))
 
-    def _binding(
-        self, label: str, getter: str, holders: Sequence[Any], value: Any, depth: int
-    ) -> None:
-        count = len(holders)
-        template = f"{getter} is {{{count}}} or {{{count + 1}}}({getter}, {{{count}}})"
-        self._test(
-            label,
-            template,
-            *holders,
-            value,
-            is_equivalent,
-            may_fill=value is None or value is _MISSING,
-        )
-        if value is not _MISSING:
-            self._pending.append((value, label, depth))
+    def _binding(self, label: str, depth: int, value: Any, getter: str, *holders: Any) -> None:
+        """Watch `value`, and that the expression `getter` keeps giving it."""
+        found, name = getter.format(*map(self._values.name, holders)), self._values.name(value)
+        code = f"{found} is {name} or {self._values.name(is_equivalent)}({found}, {name})"
+        self._tests.append((label, code, value is None or value is _MISSING))
+        self._pending.append((value, label, depth))
 
-    def _entry(self, label: str, mapping: Any, key: str, depth: int = 0) -> None:
-        self._binding(
-            label, "{0}.get({1}, {2})", (mapping, key, _MISSING), mapping.get(key, _MISSING), depth
-        )
+    def _entry(self, label: str, depth: int, mapping: Any, key: str) -> None:
+        value = mapping.get(key, _MISSING)
+        self._binding(label, depth, value, "{0}.get({1}, {2})", mapping, key, _MISSING)
 
-    def _is_users(self, thing: Any) -> bool:
-        module = (
-            thing
-            if isinstance(thing, ModuleType)
-            else sys.modules.get(getattr(thing, "__module__", None) or "")
-        )
-        if module is None or module.__name__ == "__main__" or _package_of(thing) in self._packages:
-            return True
+    def _attribute(self, label: str, depth: int, thing: Any, name: str) -> None:
+        value = getattr(thing, name, _MISSING)
+        self._binding(label, depth, value, "getattr({0}, {1}, {2})", thing, name, _MISSING)
+
+    def _depth_inside(self, owner: Any, depth: int) -> int:
+        """Return the depth of what a module, a class or a function holds: 0 for the user's own."""
+        package = _package_of(owner)
+        module = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__ or "")
         file = getattr(module, "__file__", None)
-        return (
-            not is_installed(file)
-            if file
-            else module.__name__.split(".")[0] not in sys.stdlib_module_names
-        )
+        is_library = is_installed(file) if file else package in sys.stdlib_module_names
+        if not is_library or package == "__main__":
+            return 0
+        if package in _STATELESS or package in sys.stdlib_module_names:
+            return _LIBRARY_DEPTH + 1
+        return 0 if package == self._package else depth + 1
 
     def _visit(self, thing: Any, label: str, depth: int) -> None:
-        if id(thing) in self._seen or issubclass(type(thing), _INERT) or depth > _LIBRARY_DEPTH:
+        _, earlier = self._seen.get(id(thing), (None, _LIBRARY_DEPTH + 1))
+        if depth >= earlier or thing is _MISSING or issubclass(type(thing), _INERT):
             return
-        self._seen[id(thing)] = thing
+        self._seen[id(thing)] = thing, depth
         if isinstance(thing, ArrayNode):
             self._node(thing, label)
         elif isinstance(thing, _GENERATORS):
@@ -186,8 +191,9 @@ class Watch:
         elif isinstance(thing, FunctionType):
             self._function(thing, depth)
         elif isinstance(thing, ModuleType | type):
-            if self._is_users(thing):
-                self._namespaces.append((vars(thing), f"{thing.__name__}.", set()))
+            inside = self._depth_inside(thing, depth)
+            if inside <= (_LIBRARY_DEPTH if isinstance(thing, ModuleType) else 0):
+                self._namespace(vars(thing), thing.__name__, inside)
                 self._pending += [(base, label, 0) for base in getattr(thing, "__bases__", ())]
         else:
             self._container(thing, label, depth)
@@ -202,58 +208,48 @@ class Watch:
             self._pending.append((array.node.output, label, 0))
 
     def _function(self, function: FunctionType, depth: int) -> None:
-        code = function.__code__
+        code, names = function.__code__, function.__globals__
         if is_own(code.co_filename):
-            self._pending += [
-                (vars(function)[k], "a function", 0)
-                for k in vars(function).keys() & {"__wrapped__"}
-            ]
+            self._pending.append((vars(function).get("__wrapped__"), "a function", depth))
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._binding(name, "{0}({1})", (_cell_contents, cell), _cell_contents(cell), depth)
-        if is_installed(code.co_filename) and _package_of(function) not in self._packages:
+            self._binding(name, depth, _cell_contents(cell), "{0}({1})", _cell_contents, cell)
+        # A decorator's wrapper takes the __module__ of what it wraps, so the file has to tell.
+        module = sys.modules.get(names.get("__name__", ""))
+        depth = (
+            self._depth_inside(module, depth) if module and is_installed(code.co_filename) else 0
+        )
+        if depth > _LIBRARY_DEPTH:
             return
-        self._namespaces.append((vars(function), f"{function.__name__}.", set()))
+        self._namespaces.append(_Namespace(vars(function), function.__name__, depth, set()))
         for attribute in "__defaults__", "__kwdefaults__":
-            if (defaults := getattr(function, attribute)) is not None:
-                self._binding(
-                    f"the defaults of {function.__name__}",
-                    f"{{0}}.{attribute}",
-                    (function,),
-                    defaults,
-                    0,
-                )
+            if getattr(function, attribute) is not None:
+                self._attribute(f"the defaults of {function.__name__}", depth, function, attribute)
         for opname, name in _names_in(code):
             if opname == "IMPORT_NAME":
                 self._pending += [
-                    (sys.modules.get(part), name, 0) for part in (name, name.split(".")[0])
+                    (sys.modules.get(m), m, depth) for m in {name, name.split(".")[0]}
                 ]
             elif opname in _GLOBAL_OPS:
-                is_builtin = name not in function.__globals__ and hasattr(builtins, name)
-                if name in _REFLECTION:
-                    self._names.add(name)
-                if name in ("globals", "eval"):
-                    self._namespaces.append((function.__globals__, "", set()))
-                if not is_builtin and (id(function.__globals__), name) not in self._globals:
-                    self._globals.add((id(function.__globals__), name))
-                    self._entry(name, function.__globals__, name)
+                self._global(names, name, depth)
             elif opname != "STORE_ATTR" or code.co_name not in ("__init__", "__post_init__"):
                 self._names.add(name)
+
+    def _global(self, names: dict[str, Any], name: str, depth: int) -> None:
+        if name in _REFLECTION and not depth:
+            self._names.add(name)
+            if name in ("globals", "eval"):
+                self._namespaces.append(_Namespace(names, "globals()", 0, set()))
+        is_builtin = name not in names and hasattr(builtins, name)
+        if not is_builtin and (id(names), name) not in self._globals:
+            self._globals.add((id(names), name))
+            self._entry(name, depth, names, name)
 
     def _container(self, thing: Any, label: str, depth: int) -> None:
         items: Any = ()
         if isinstance(thing, dict):
-            items = list(dict.values(thing))
-            template = "{0}({1}, {2}) and {0}({1}.values(), {3})"
-            self._test(
-                label,
-                template,
-                _same_items,
-                thing,
-                list(thing),
-                list(thing.values()),
-                may_fill=True,
-            )
+            items, test = list(thing.values()), "{0}({1}, {2}) and {0}({1}.values(), {3})"
+            self._test(label, test, _same_items, thing, list(thing), items, may_fill=True)
         elif isinstance(thing, list | set | deque):
             items = list(thing)
             self._test(label, "{0}({1}, {2})", _same_items, thing, items)
@@ -265,69 +261,55 @@ class Watch:
             items = thing.fget, thing.fset
         elif isinstance(thing, MethodType | staticmethod | classmethod):
             items = thing.__func__, getattr(thing, "__self__", None)
-        elif type(thing).__name__ in ("builtin_function_or_method", "method-wrapper"):
+        elif isinstance(thing, BuiltinMethodType | MethodWrapperType):
             items = (thing.__self__,)
-        elif isinstance(thing, Iterator) and not self._is_users(type(thing)):
+        elif isinstance(thing, MappingProxyType):
+            self._container(gc.get_referents(thing)[0], label, depth)
+        elif isinstance(thing, Iterator) and self._depth_inside(type(thing), 0):
             self._once(f"it can advance the iterator {label}", object)  # its position is hidden
-        self._pending += [
-            (item, label, depth) for item in items if not issubclass(type(item), _INERT)
-        ]
+        self._pending += [(x, label, depth) for x in items if not issubclass(type(x), _INERT)]
 
     def _instance(self, thing: Any, label: str, depth: int) -> None:
-        kind = type(thing)
-        self._pending.append((kind, label, 0))
-        is_plain = kind is SimpleNamespace or all(
-            self._is_users(base) or base.__module__ in _PLAIN_BASES for base in kind.__mro__
+        kinds = type(thing).__mro__
+        self._pending.append((kinds[0], label, 0))
+        # A library's methods are not read, so any attribute of its objects may matter.
+        is_users = kinds[0] is SimpleNamespace or not any(
+            self._depth_inside(kind, 0) for kind in kinds if kind.__module__ not in _PLAIN_BASES
         )
-        slots = [
-            (n, d)
-            for base in kind.__mro__
-            if hasattr(base, "__slots__")
-            for n, d in vars(base).items()
-            if type(d).__name__ == "member_descriptor"
-        ]
-        for name, _ in slots:
-            self._binding(
-                f"{label}.{name}",
-                "getattr({0}, {1}, {2})",
-                (thing, name, _MISSING),
-                getattr(thing, name, _MISSING),
-                depth + (not is_plain),
-            )
-        attributes = getattr(thing, "__dict__", None)
-        if type(attributes) is not dict:
-            return
-        if is_plain:
-            self._namespaces.append((attributes, f"{label}.", set()))
-            self._test(
-                f"the attributes of {label}",
-                "len({0}) == {1} or {2}({0}, {3}, {4})",
-                attributes,
-                len(attributes),
-                _gained_none,
-                set(attributes),
-                self._names,
-                may_fill=True,
-            )
-        else:
-            self._container(attributes, label, depth + 1)
+        depth += not is_users
+        for kind in kinds:
+            for name, member in vars(kind).items() if hasattr(kind, "__slots__") else ():
+                if isinstance(member, MemberDescriptorType):
+                    self._attribute(f"{label}.{name}", depth, thing, name)
+        if type(attributes := getattr(thing, "__dict__", None)) is dict:
+            self._test(f"the attributes of {label}", "{0}.__dict__ is {1}", thing, attributes)
+            if is_users:
+                self._namespace(attributes, label, depth)
+            else:
+                self._container(attributes, label, depth)
 
-    def _visit_named(self, namespace: Any, prefix: str, done: set[str]) -> None:
-        everything = not self._names.isdisjoint(_REFLECTION)
-        for name, value in list(namespace.items()):
-            is_special = name.startswith("__") and name.endswith("__")
-            # Python calls special methods without the code naming them.
-            is_reached = (
-                isinstance(value, FunctionType) if is_special else everything or name in self._names
-            )
+    def _namespace(self, contents: Any, label: str, depth: int) -> None:
+        self._namespaces.append(_Namespace(contents, label, depth, set()))
+        values = contents, len(contents), _gained_none, set(contents), self._names
+        test = "len({0}) == {1} or {2}({0}, {3}, {4})"
+        self._test(f"the attributes of {label}", test, *values, may_fill=True)
+
+    def _visit_named(self, namespace: _Namespace) -> None:
+        contents, label, depth, done = namespace
+        everything = not depth and not self._names.isdisjoint(_REFLECTION)
+        for name, value in list(contents.items()):
+            if name.startswith("__") and name.endswith("__"):
+                is_reached = isinstance(value, FunctionType)  # Python calls it unnamed
+            else:
+                is_reached = everything or name in self._names
             if is_reached and name not in done:
                 done.add(name)
-                self._entry(prefix + name, namespace, name)
+                self._entry(f"{label}.{name}", depth, contents, name)
 
 
 def _gained_none(attributes: dict[str, Any], before: set[str], names: set[str]) -> bool:
-    """Tell whether no new attribute has a name that the code uses; it could hide a class's."""
-    return names.isdisjoint(attributes.keys() - before)
+    """Tell whether the code could see none of the attributes that have been added."""
+    return names.isdisjoint(_REFLECTION) and names.isdisjoint(attributes.keys() - before)
 
 
 @functools.lru_cache(maxsize=4096)
