@@ -1,8 +1,14 @@
 """Oracles that the tests share. They use plain NumPy only."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import numpy as np
 
 import lazyad as la
+from lazyad.compiler import fusion, placement, tiling
+from lazyad.compiler.cpu import printer
+from lazyad.transforms import tape
 
 
 def numerical_gradient(f, x, step=1e-6):
@@ -46,3 +52,17 @@ def versions(jitted):
 def is_native(jitted):
     """Tell whether a function has been compiled, with nothing left to run through NumPy."""
     return bool(versions(jitted)) and not any(v.plan.calls_python for v in versions(jitted))
+
+
+@contextmanager
+def as_if_large():
+    """Make the compiler treat these small arrays as it does large ones."""
+    with (
+        patch.multiple(tiling, _WORTH_TRYING=1e-9, _WORTH_TILING=1e-9, _TILE_BYTES=64),
+        patch.multiple(tiling, _GRAIN=2, _SHORTEST_RUN=2),
+        patch.multiple(placement, _RECOMPUTE_BYTES=32),
+        patch.multiple(fusion, _LONGEST_LOOP_BODY=90, _LONGEST_SCALAR_BODY=30),
+        patch.multiple(tape, _WORTH_SKIPPING=0),
+        patch.multiple(printer, _WORTH_AN_INTERIOR=1),
+    ):
+        yield

@@ -5,21 +5,17 @@ NumPy, eager mode, jit and a replayed graph must agree. LAZYAD_PROGRAMS sets how
 
 import operator
 import os
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from unittest.mock import patch
 
 import numpy as np
-from helpers import versions
+from helpers import as_if_large, versions
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 import lazyad as la
-from lazyad.compiler import fusion, placement, tiling
-from lazyad.compiler.cpu import printer
 from lazyad.replay import HOT
-from lazyad.transforms import tape
 
 PROGRAMS = int(os.environ.get("LAZYAD_PROGRAMS", "150"))
 SHAPES = [
@@ -47,20 +43,6 @@ BINARY = [
 ]
 IN_PLACE = [operator.iadd, operator.isub, operator.imul, lambda a, b: np.add(a, b, out=a)]
 picks = st.integers(0, 1 << 16)
-
-
-@contextmanager
-def as_if_large():
-    """Make the compiler treat these small arrays as it does large ones."""
-    with (
-        patch.multiple(tiling, _WORTH_TRYING=1e-9, _WORTH_TILING=1e-9, _TILE_BYTES=64),
-        patch.multiple(tiling, _GRAIN=2, _SHORTEST_RUN=2),
-        patch.multiple(placement, _RECOMPUTE_BYTES=32),
-        patch.multiple(fusion, _LONGEST_LOOP_BODY=90, _LONGEST_SCALAR_BODY=30),
-        patch.multiple(tape, _WORTH_SKIPPING=0),
-        patch.multiple(printer, _WORTH_AN_INTERIOR=1),
-    ):
-        yield
 
 
 def basic_index(data, shape):

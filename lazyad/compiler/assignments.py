@@ -18,6 +18,7 @@ from lazyad.compiler.affine import Index
 from lazyad.compiler.buffers import CONSTANTS, FIRST_ARGUMENT, Access, Buffer
 from lazyad.compiler.complex_numbers import stored_form
 from lazyad.compiler.kernels import COSTS
+from lazyad.compiler.loops import Rows
 from lazyad.compiler.placement import IN_C_ORDER, SHORT
 from lazyad.compiler.tensors import Tensor
 from lazyad.graph.arrays import Shape
@@ -57,8 +58,25 @@ class Assignment(NamedTuple):
         return sum(COSTS.get(op, 1) for op in self.ops) + len(self.reads) + len(self.statements)
 
 
+class Stream(NamedTuple):
+    """A buffer that is another row of `array` at each step of a loop."""
+
+    row: Buffer
+    array: Buffer
+    rows: Rows
+
+
+class Repetition(NamedTuple):
+    steps: int
+    #: Each row has a block of its own, and these follow the plan's blocks in this order.
+    streams: list[Stream]
+
+
 class ForeignCall(NamedTuple):
-    """A step that is no kernel. `what` is a Routine or a PythonCall."""
+    """A step that is no kernel.
+
+    `what` is a Routine, a PythonCall, or a Repetition, which stands before and after its body.
+    """
 
     what: Any
     operands: list[Buffer]
@@ -221,8 +239,9 @@ def _layout(
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, blocks: int) -> None:
         self.steps: list[Assignment | ForeignCall] = []
+        self.blocks = blocks
 
     def stored(self, source: Tensor, *, fresh: bool, in_c_order: bool = False) -> Buffer:
         """Compute a tensor into a new buffer; `fresh` if that is to be the tensor's own."""
@@ -254,8 +273,9 @@ class _Writer:
             buffer = _given(tensor)
         elif op == "result":
             buffer = tensor.args[0].buffer[tensor.attr]
-        elif op in ("library", "python"):
-            tensor.buffer = self._foreign(tensor)
+        elif op in ("library", "python", "begin", "end"):
+            step = {"begin": self._begin, "end": self._end}.get(op, self._foreign)
+            tensor.buffer = step(tensor)
             return
         elif op == "check":
             self._check(tensor)
@@ -298,18 +318,66 @@ class _Writer:
         self.steps.append(ForeignCall(tensor.attr, operands, results))
         return results
 
+    def _begin(self, tensor: Tensor) -> list[Buffer]:
+        loop, carried = tensor.attr, list[Buffer]()
+        for first in loop.carried.values():
+            is_taken = first.buffer in carried
+            carried.append(
+                self.stored(first, fresh=False) if is_taken else self._to_overwrite(first, tensor)
+            )
+        self.loop = ForeignCall(Repetition(loop.steps, []), list(carried), list(carried))
+        self.steps.append(self.loop)
+        rows = [Buffer(row.shape, row.dtype) for row in loop.streams.values()]
+        for row, (array, visited) in zip(rows, loop.streams, strict=True):
+            self._stream(row, array.buffer, visited)
+        return carried + rows
+
+    def _stream(self, row: Buffer, array: Buffer, rows: Rows) -> None:
+        streams = self.loop.what.streams
+        row.block, row.order, row.is_loaded = self.blocks + len(streams), None, True
+        streams.append(Stream(row, array, rows))
+        self.loop.operands.append(array)
+
+    def _end(self, tensor: Tensor) -> list[Buffer]:
+        (repetition, operands, carried), loop = self.loop, tensor.attr
+        moves = [
+            (t.buffer, buffer) for t, buffer in zip(tensor.args, carried) if t.buffer is not buffer
+        ]
+        # A value that lies in another carried buffer is saved before that is overwritten.
+        moves = [
+            (self._copy(a, Buffer(a.shape, a.dtype)) if a in carried else a, b) for a, b in moves
+        ]
+        for source, target in moves:
+            self._copy(source, target)
+        arrays = [Buffer((loop.steps, *record.shape), record.dtype) for record in loop.recorded]
+        for record, array in zip(loop.recorded, arrays, strict=True):
+            self._stream(record.buffer, array, Rows(0, 1))
+        lasting = [_source(arg).buffer for arg in tensor.args[len(carried) : -1]]
+        self.steps.append(
+            ForeignCall(repetition, operands + list(filter(None, lasting)), carried + arrays)
+        )
+        return carried + arrays
+
+    def _copy(self, source: Buffer, target: Buffer) -> Buffer:
+        extents, indices = _points(source.shape)
+        body = _Body(extents)
+        values = [body.load(Access(source, i, len(i)), i, source.shape) for i in indices]
+        targets = [Access(target, index, len(index)) for index in indices]
+        self.steps.append(body.assignment([Statement("store", *p) for p in zip(targets, values)]))
+        return target
+
+    def _to_overwrite(self, base: Tensor, user: Tensor) -> Buffer:
+        """Return a tensor's own buffer if nothing reads that after `user`, and else a copy."""
+        if base.stored and base.op not in ("input", "constant") and base.last_read < user.position:
+            return base.buffer  # type: ignore[no-any-return]
+        return self.stored(base, fresh=False)
+
     def _in_place(self, tensor: Tensor) -> Buffer:
         base, value, *positions = tensor.args
         region, add = tensor.attr[:2]
-        if (
-            base.stored
-            and base.op not in ("input", "constant")
-            and base.last_read < tensor.position
-        ):
-            buffer: Buffer = base.buffer
-        else:
-            buffer = self.stored(base, fresh=False)
-        ordered = bool(positions) and not add
+        buffer = self._to_overwrite(base, tensor)
+        # With one position for all elements, no two of them are stored to the same place.
+        ordered = not add and any(p.size > 1 and _source(p).size > 1 for p in positions)
         extents, indices = _points(value.shape, not ordered)
         body, statements = _Body(extents), []
         for index in indices:
@@ -388,6 +456,13 @@ class _Writer:
         return buffer
 
 
+def _source(tensor: Tensor) -> Tensor:
+    """Return the tensor whose elements this one shows."""
+    while tensor.op in ("view", "reshape") and tensor.buffer is None:
+        tensor = tensor.args[0]
+    return tensor
+
+
 def _given(tensor: Tensor) -> Buffer:
     buffer = Buffer(tensor.shape, tensor.dtype)
     if tensor.op == "constant":
@@ -398,9 +473,12 @@ def _given(tensor: Tensor) -> Buffer:
     return buffer
 
 
-def write_out(stored: Sequence[Tensor]) -> list[Assignment | ForeignCall]:
-    """Return the steps that compute the stored tensors, and give each of those its buffer."""
-    writer = _Writer()
+def write_out(stored: Sequence[Tensor], blocks: int) -> list[Assignment | ForeignCall]:
+    """Return the steps that compute the stored tensors, and give each of those its buffer.
+
+    `blocks` is how many blocks of memory the plan has.
+    """
+    writer = _Writer(blocks)
     for tensor in stored:
         writer.add(tensor)
     return writer.steps

@@ -2,9 +2,10 @@
 
 import struct
 from collections.abc import Iterable, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
-from lazyad.compiler.assignments import Expression, Statement
+from lazyad.compiler.assignments import Expression, Repetition, Statement
 from lazyad.compiler.buffers import SCRATCH, Access, Buffer
 from lazyad.compiler.fusion import Nest
 from lazyad.compiler.kernels import Instruction, Kernel, Place, Test
@@ -204,6 +205,21 @@ class Catalogue:
         found = _Describer(nest, {})
         kernel, _ = self._register(nest, found, nest.extents, None)
         return Call(kernel, [pointer[:2] for pointer in found.pointers], found.constants)
+
+    def scalar_loop(self, nest: Nest, repetition: Repetition) -> Call:
+        """Make one kernel of a whole loop whose body has no loops of its own."""
+        found, streams = _Describer(nest, {}), {s.row: s for s in repetition.streams}
+        addresses, strides = [], []
+        for buffer, offset, _ in found.pointers:
+            _, array, (first, step) = streams.get(buffer, (None, buffer, (0, 0)))
+            addresses.append((array, offset + first * prod(buffer.shape)))
+            strides.append((step * prod(buffer.shape),))
+        instructions = tuple(map(Instruction._make, found.instructions))
+        kernel = Kernel(
+            (repetition.steps,), tuple(strides), instructions, open_loop=0, is_serial=True
+        )
+        self.kernels.append(kernel)
+        return Call(len(self.kernels) - 1, addresses, found.constants, repetition.steps)
 
     def tiles(self, group: Group) -> list[list[Call]]:
         """Return the calls of each tile."""

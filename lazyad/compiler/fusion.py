@@ -6,7 +6,7 @@ from math import prod
 from zlib import crc32
 
 from lazyad.compiler import affine
-from lazyad.compiler.assignments import Assignment, ForeignCall, Statement
+from lazyad.compiler.assignments import Assignment, ForeignCall, Repetition, Statement
 from lazyad.compiler.buffers import Access, Buffer
 from lazyad.graph.arrays import Shape
 
@@ -128,16 +128,20 @@ def fuse(steps: Sequence[Assignment | ForeignCall]) -> list[Nest | ForeignCall]:
     last_write: dict[Buffer, int] = {}
     last_access: dict[Buffer, int] = {}
     latest: dict[Shape, int] = {}
+    floor = -1  # nothing moves into or out of a loop
     for step in steps:
         if isinstance(step, ForeignCall):
             reads, writes, position = step.operands, step.results, len(fused)
             fused.append(step)
+            floor = position if isinstance(step.what, Repetition) else floor
         else:
             reads = [access.buffer for access, _ in step.reads]
             writes = [s.target.buffer for s in step.statements[:1] if s.target is not None]
             earliest = max(
-                [last_write.get(b, -1) for b in reads] + [last_access.get(b, -1) for b in writes],
-                default=-1,
+                floor,
+                -1,
+                *[last_write.get(b, -1) for b in reads],
+                *[last_access.get(b, -1) for b in writes],
             )
             # Its producer's nest saves a store and a load; the latest one may still share loads.
             choices = (earliest, latest.get(step.extents, -1))

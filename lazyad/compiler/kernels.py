@@ -116,3 +116,5 @@ class Kernel(NamedTuple):
     open_loop: int | None = None
     #: The value of each constant, as an integer's bits, or None where the calls differ.
     constants: tuple[int | None, ...] = ()
+    #: Each point of its one loop may read what the points before it have stored.
+    is_serial: bool = False

@@ -58,18 +58,9 @@ class PythonCall(NamedTuple):
     results: Sequence[tuple[Shape, Any]]
 
 
-def lower(
-    inputs: dict[Node, Input], outputs: Sequence[Node], order: Sequence[Node]
-) -> tuple[Program, list[Tensor]]:
-    """Return the program that computes the nodes in `order`; any others are constants."""
-    lowering = _Lowering(inputs, order)
-    for node in order:
-        if node.inputs and node not in inputs:
-            lowering.add(node)
-    return lowering.program, [lowering.output(node) for node in outputs]
+class Lowering:
+    """Adds nodes to a program. One that it is not given is a constant."""
 
-
-class _Lowering:
     def __init__(self, inputs: dict[Node, Input], order: Sequence[Node]) -> None:
         self.program = program = Program()
         self.found: dict[Node, Any] = {}
@@ -82,9 +73,11 @@ class _Lowering:
             )
             self.given[node] = stored
             self.found[node] = from_stored(program, stored, spec.dtype)
-        self.overwritten = {
-            node.inputs[0] for node in order if node.inputs and node.operator.in_place
-        }
+        self.overwritten = {node.inputs[0] for node in order if node.operator.in_place}
+
+    def may_be_native(self, node: Node) -> bool:
+        family = node.operator.family
+        return family in (*linear_algebra.LOWERINGS, "fourier") or hasattr(self, f"_{family}")
 
     def constant(self, value: Any) -> Any:
         array = np.asarray(value)
@@ -290,7 +283,7 @@ class _Lowering:
 
     def _getitem(self, node: Node) -> Tensor:
         base, *arrays = map(self.tensor, node.inputs)
-        part = lower_read(self.program, base, node.params["index"], arrays)
+        part = lower_read(self.program, base, arrays, **node.params)
         # Taking a small part out first lets the array be changed in place afterwards.
         is_worth_it = node.inputs[0] in self.overwritten and 0 < 2 * part.size < base.size
         return self.program.copy(part, "snapshot") if is_worth_it and part.op != "scalar" else part
@@ -303,20 +296,18 @@ class _Lowering:
         ):
             raise NoLoweringError
         value = self.program.cast(value, base.dtype)
-        return lower_write(self.program, base, node.params["index"], arrays, value, add=add)
+        return lower_write(self.program, base, arrays, value, add=add, **node.params)
 
     def _join(self, node: Node) -> Tensor:
         program, axis, start = self.program, node.params["axis"], 0
+        parts = [program.cast(self.tensor(parent), node.dtype) for parent in node.inputs]
+        if node.operator.function is np.stack:
+            return program.stacked(parts, axis)
         pieces = []
-        for parent in node.inputs:
-            part = program.cast(self.tensor(parent), node.dtype)
+        for part in parts:
             rows = list(affine.identity(part.shape))
-            if node.operator.function is np.stack:
-                rows.insert(axis, affine.fixed(start, len(part.shape)))
-                start += 1
-            else:
-                rows[axis] = affine.moving(axis, part.shape, start)
-                start += part.shape[axis]
+            rows[axis] = affine.moving(axis, part.shape, start)
+            start += part.shape[axis]
             pieces.append((tuple(rows), part))
         return program.assembled(pieces, node.shape, node.dtype)
 

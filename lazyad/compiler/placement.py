@@ -13,7 +13,7 @@ IN_MEMORY, IN_C_ORDER = 1, 2
 SHORT = 4
 
 _GIVEN = frozenset({"input", "constant", "result"})
-_ALWAYS_STORED = frozenset({"scan", "scatter", "check", "library", "python"})
+_ALWAYS_STORED = frozenset({"scan", "scatter", "check", "library", "python", "begin", "end"})
 _FREE = frozenset({"scalar", "empty", "view", "reshape"})
 _NOTHING: frozenset[Tensor] = frozenset()
 # Below this size a stored value stays in the cache, and is cheaper to load than to recompute.
@@ -61,6 +61,12 @@ def _count_uses(tensors: Sequence[Tensor]) -> list[Tensor]:
         elif op == "scan" and tensor.size >= _RECOMPUTE_BYTES:  # a scan may run one lane at a time
             source = args[0].args[0] if args[0].op == "view" else args[0]
             source.repeated = True
+        elif op == "begin":
+            for array, _ in tensor.attr.streams:
+                array.demand = IN_C_ORDER
+        elif op == "end":
+            for arg in args:
+                arg.repeated = True
         elif op == "gather":
             args[0].demand = args[0].demand or IN_MEMORY
         elif op == "library":
@@ -146,7 +152,8 @@ def _find_last_reads(live: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         tensor.last_read = live[-1].position + 1
     for tensor in reversed(live):
         moment = tensor.position if tensor.stored else tensor.last_read
+        overwritten = len(tensor.attr.carried) if tensor.op == "begin" else tensor.in_place
         for k, arg in enumerate(tensor.args):
-            read = moment - 1 if k == 0 and tensor.in_place and arg.stored else moment
+            read = moment - 1 if k < overwritten and arg.stored else moment
             if read > arg.last_read:
                 arg.last_read = read

@@ -12,9 +12,10 @@ from lazyad.compiler.assignments import ForeignCall, write_out
 from lazyad.compiler.buffers import ARENA, FIRST_ARGUMENT, Buffer
 from lazyad.compiler.cpu.linker import Segment, link
 from lazyad.compiler.fusion import fuse
-from lazyad.compiler.lowering import Input, PythonCall, lower
+from lazyad.compiler.lowering import Input, PythonCall
 from lazyad.compiler.memory import aligned, plan_memory
 from lazyad.compiler.placement import place
+from lazyad.compiler.rolling import lower
 from lazyad.compiler.tensors import Program, Tensor, unreshaped
 from lazyad.compiler.tiling import Step, tile
 from lazyad.graph.arrays import Shape
@@ -76,7 +77,9 @@ class Plan:
         with no_collection(), np.errstate(all="ignore"):
             program, results = lower(dict(zip(inputs, specs, strict=True)), outputs, order)
             results = _with_own_buffers(program, results)
-            assignments = write_out(place(program, results))
+            assignments = write_out(
+                place(program, results), FIRST_ARGUMENT + len(inputs) + len(results)
+            )
             for block, tensor in enumerate(results, FIRST_ARGUMENT + len(inputs)):
                 tensor.buffer.block, tensor.buffer.is_loaded = block, True
             steps = tile(fuse(assignments), threads)

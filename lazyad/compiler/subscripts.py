@@ -1,6 +1,6 @@
 """NumPy's indexing as views, updates, gathers and scatters. Every computed index is checked."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,13 +12,24 @@ from lazyad.compiler.tensors import INDEX, Program, Tensor
 from lazyad.graph.arrays import Shape
 from lazyad.ops.indexing import ARRAY
 
+#: By axis: how far an index that slides with a loop has moved. Such a shift needs no check.
+Shifts = Mapping[int, Tensor] | None
+
 
 class _Selection(NamedTuple):
     shape: Shape
-    #: The regular part of the index; it is 0 on the axes that `positions` give.
+    #: The regular part of the index; on some axes, `positions` are added to it.
     index: affine.Index  # type: ignore[assignment]
     axes: tuple[int, ...]
     positions: tuple[Tensor, ...]
+
+    def shifted(self, program: Program, shifts: Shifts) -> "_Selection":
+        if not shifts or 0 in self.shape:
+            return self
+        moved = {axis: program.broadcast(shift, self.shape) for axis, shift in shifts.items()}
+        moved |= zip(self.axes, self.positions, strict=True)
+        axes = tuple(sorted(moved))
+        return self._replace(axes=axes, positions=tuple(moved[axis] for axis in axes))
 
 
 def _spelled_out(index: Sequence[Any], rank: int) -> list[Any]:
@@ -111,9 +122,14 @@ def _all_distinct(positions: Sequence[Tensor], block: Shape) -> bool:
 
 
 def lower_read(
-    program: Program, base: Tensor, index: Sequence[Any], arrays: Sequence[Tensor]
+    program: Program,
+    base: Tensor,
+    arrays: Sequence[Tensor],
+    index: Sequence[Any],
+    shifts: Shifts = None,
 ) -> Tensor:
-    shape, regular, axes, positions = _select(program, base.shape, index, arrays, distinct=False)
+    selection = _select(program, base.shape, index, arrays, distinct=False)
+    shape, regular, axes, positions = selection.shifted(program, shifts)
     if 0 in shape:
         return program.empty(shape, base.dtype)
     if not positions or base.op == "scalar":
@@ -125,13 +141,15 @@ def lower_read(
 def lower_write(
     program: Program,
     base: Tensor,
-    index: Sequence[Any],
     arrays: Sequence[Tensor],
     value: Tensor,
+    index: Sequence[Any],
+    shifts: Shifts = None,
     *,
     add: bool,
 ) -> Tensor:
-    shape, regular, axes, positions = _select(program, base.shape, index, arrays, distinct=True)
+    selection = _select(program, base.shape, index, arrays, distinct=True)
+    shape, regular, axes, positions = selection.shifted(program, shifts)
     if 0 in shape:
         return base
     if len(value.shape) > len(shape):

@@ -7,10 +7,12 @@ An op is one of the following, or else an elementwise function of arguments of t
     reduce, scan      folds along axes          update          sets, or adds to, an affine region
     gather, scatter   index by other tensors    check           fails the replay where it is true
     library, python   call out of the plan      result          one output of such a call
+    begin, end        enclose a loop's body (see loops.py)
 """
 
 from collections.abc import Hashable, Sequence
 from hashlib import blake2b
+from itertools import pairwise
 from math import frexp, isfinite, prod
 from typing import Any
 
@@ -284,6 +286,29 @@ class Program:
             result = self.update(result, index, piece)
         return result
 
+    def stacked(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        """Do what np.stack does. Views that step evenly through one array stay one view."""
+        item, pieces, start = parts[0].shape, [], 0
+        moves = [_move(a, b) for a, b in pairwise(parts)] if len(parts) > _LONGEST_SEARCH else []
+        while start < len(parts):
+            part, stop = parts[start], start + 1
+            while stop <= len(moves) and moves[start] and moves[stop - 1] == moves[start]:
+                stop += 1
+            shape = (*item[:axis], stop - start, *item[axis:])
+            rows = list(affine.identity(shape if stop > start + 1 else item))
+            if stop > start + 1:
+                pairs = zip(part.attr, moves[start], strict=True)
+                index = tuple((*row[: axis + 1], move, *row[axis + 1 :]) for row, move in pairs)
+                part, rows[axis] = (
+                    self.view(part.args[0], index, shape),
+                    affine.moving(axis, shape, start),
+                )
+            else:
+                rows.insert(axis, affine.fixed(start, len(item)))
+            pieces.append((tuple(rows), part))
+            start = stop
+        return self.assembled(pieces, (*item[:axis], len(parts), *item[axis:]), parts[0].dtype)
+
     def check(self, failed: Tensor) -> None:
         if failed.size and not failed.is_filled_with(0):
             self.effects.append(self.shared("check", (failed,), None, (), BOOL))
@@ -296,6 +321,15 @@ def unreshaped(tensor: Tensor) -> Tensor:
             break
         tensor = base
     return tensor
+
+
+def _move(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    """Return how far one view lies from another like it, or nothing if they are not alike."""
+    if a.op != "view" or b.op != "view" or a.args != b.args:
+        return ()
+    pairs = list(zip(a.attr, b.attr, strict=True))
+    is_parallel = all(row[1:] == other[1:] for row, other in pairs)
+    return tuple(other[0] - row[0] for row, other in pairs) if is_parallel else ()
 
 
 def _is_diagonal(index: Index) -> bool:

@@ -7,12 +7,12 @@ from lazyad.compiler.buffers import Buffer
 from lazyad.compiler.cpu.ir import Function, Value
 from lazyad.compiler.cpu.machine import WIDE_VECTORS
 
-# A pointer's word holds a block's number in these low bits, and above them an offset in bytes.
-_BLOCK_BITS = 20
+#: A pointer's word holds a block's number in these low bits, and above them an offset in bytes.
+BLOCK_BITS = 20
 
 
 def pointer_word(buffer: Buffer, elements: int = 0) -> int:
-    return int((buffer.offset + elements * buffer.dtype.itemsize) << _BLOCK_BITS | buffer.block)
+    return int((buffer.offset + elements * buffer.dtype.itemsize) << BLOCK_BITS | buffer.block)
 
 
 def word_address(f: Function, position: int) -> Value:
@@ -25,9 +25,9 @@ def word(f: Function, position: int) -> Value:
 
 def pointer_at(f: Function, position: int) -> Value:
     packed = word(f, position)
-    number = f.binary("and", packed, (1 << _BLOCK_BITS) - 1)
+    number = f.binary("and", packed, (1 << BLOCK_BITS) - 1)
     block = f.pure(f"load ptr, {f.offset(Value('%blocks', 'ptr'), 'ptr', number)}", "ptr")
-    return f.offset(block, "i8", f.binary("ashr", packed, _BLOCK_BITS))
+    return f.offset(block, "i8", f.binary("ashr", packed, BLOCK_BITS))
 
 
 def definition(f: Function, name: str) -> str:

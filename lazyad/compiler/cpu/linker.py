@@ -2,15 +2,16 @@
 
 import ctypes
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import takewhile
 from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from lazyad.compiler.assignments import ForeignCall
+from lazyad.compiler.assignments import ForeignCall, Repetition
 from lazyad.compiler.cpu.convention import definition, pointer_at, pointer_word, word, word_address
 from lazyad.compiler.cpu.ir import Function, literal
 from lazyad.compiler.cpu.machine import Code
@@ -32,6 +33,11 @@ class Segment(NamedTuple):
     kernel_count: int
     #: How many of the arrays that it takes are arguments; the rest are results.
     arguments: int
+
+
+class _Repeated(NamedTuple):
+    repetition: Repetition
+    body: list[Any]
 
 
 class _Compiled:
@@ -140,10 +146,9 @@ class _Table:
 
     def run_of(self, items: Sequence[Any], threads: int, scratch: int) -> int:
         """Write records that end in a null, and return the position of the first."""
-        tiles = {
-            k: [self.run_of(t, 1, 0) for t in item]
+        inner = {
+            k: [self.run_of(run, threads, scratch) for run in _runs_in(item)]
             for k, item in enumerate(items)
-            if type(item) is list
         }
         start = len(self.words)
         for k, item in enumerate(items):
@@ -151,24 +156,59 @@ class _Table:
                 self.call(item)
             elif isinstance(item, ForeignCall):
                 self.record(self.compiled[len(item.what.parameters)].address, _routine_words(item))
+            elif isinstance(item, _Repeated):
+                steps, streams = item.repetition
+                words = [steps, *inner[k], len(streams)]
+                for row, array, (first, step) in streams:
+                    words += [pointer_word(array, first * prod(row.shape)), step * row.nbytes]
+                self.links.append(len(self.words) + 3)
+                self.record(runtime().repeat, words)
             else:
-                self.record(
-                    runtime().tiles,
-                    [len(item), min(threads, len(item), MOST_THREADS), scratch, *tiles[k]],
-                )
+                sharing = min(threads, len(item), MOST_THREADS)
+                self.record(runtime().tiles, [len(item), sharing, scratch, *inner[k]])
                 self.links += range(len(self.words) - len(item), len(self.words))
         self.words.append(0)
         return start
 
 
+def _items(steps: Iterator[Step], catalogue: Catalogue) -> list[Any]:
+    """Describe the steps as calls, lists of tiles and loops."""
+    items: list[Any] = []
+    for step in steps:
+        if isinstance(step, Nest):
+            items.append(catalogue.call(step))
+        elif isinstance(step, Group):
+            items.append(catalogue.tiles(step))
+        elif isinstance(step.what, Repetition):
+            body = list(takewhile(lambda s: getattr(s, "what", None) is not step.what, steps))  # noqa: B023
+            if len(body) == 1 and isinstance(body[0], Nest) and not body[0].extents:
+                items.append(catalogue.scalar_loop(body[0], step.what))
+            else:
+                items.append(_Repeated(step.what, _items(iter(body), catalogue)))
+        else:
+            items.append(step)
+    return items
+
+
+def _runs_in(item: Any) -> Sequence[Sequence[Any]]:
+    return item if type(item) is list else [item.body] if type(item) is _Repeated else ()
+
+
+def _flattened(runs: Iterable[Sequence[Any]]) -> Iterator[Any]:
+    for run in runs:
+        for item in run:
+            yield item
+            yield from _flattened(_runs_in(item))
+
+
 def _cycles(step: Step) -> float:
     if isinstance(step, Nest):
         return step.cycles + 10 * len(step.assignments)
-    return (
-        _WORTH_RELEASING
-        if isinstance(step, Group)
-        else sum(prod(b.shape) for b in step.operands) * 10
-    )
+    if isinstance(step, Group):
+        return _WORTH_RELEASING
+    if isinstance(step.what, Repetition):
+        return 20 * step.what.steps
+    return sum(prod(b.shape) for b in step.operands) * 10
 
 
 def link(
@@ -181,20 +221,9 @@ def link(
 ) -> list[Segment]:
     """Return the native function of each run of steps. The first checks the arguments."""
     catalogue = Catalogue()
-    items: list[list[Any]] = [
-        [
-            catalogue.call(s)
-            if isinstance(s, Nest)
-            else catalogue.tiles(s)
-            if isinstance(s, Group)
-            else s
-            for s in steps
-        ]
-        for steps in segments
-    ]
-    flat = [item for run in items for item in run]
+    items = [_items(iter(steps), catalogue) for steps in segments]
+    flat = list(_flattened(items))
     calls = [item for item in flat if isinstance(item, Call)]
-    calls += [call for item in flat if type(item) is list for tile in item for call in tile]
     table = _Table(
         catalogue, calls, [len(i.what.parameters) for i in flat if isinstance(i, ForeignCall)]
     )

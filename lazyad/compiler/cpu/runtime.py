@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from lazyad.compiler.buffers import FIRST_ARGUMENT, SCRATCH
+from lazyad.compiler.cpu.convention import BLOCK_BITS
 from lazyad.compiler.cpu.machine import Code, address_of
 
 MOST_THREADS = 256
@@ -368,6 +369,60 @@ closed:
 """
 
 
+# The words of `repeat` are [steps, the body's first record, streams, *(pointer, bytes per step)].
+# The body sees each stream as one more block.
+_REPEAT = f"""
+define i32 @repeat(ptr %outer, ptr %words) {{
+start:
+  {_field("steps", "i64", "words", 0)}
+  {_field("body", "ptr", "words", 8)}
+  {_field("streams", "i64", "words", 16)}
+  {_field("count", "i64", "outer", -8)}
+  %total = add i64 %count, %streams
+  %room = add i64 %total, 1
+  %space = alloca ptr, i64 %room
+  store i64 %total, ptr %space
+  %blocks = getelementptr ptr, ptr %space, i64 1
+  %bytes = mul i64 %count, 8
+  call void @llvm.memcpy.p0.p0.i64(ptr %blocks, ptr %outer, i64 %bytes, i1 false)
+  %rows = getelementptr ptr, ptr %blocks, i64 %count
+  %pairs = getelementptr i64, ptr %words, i64 3
+  br label %step
+step:
+  %turn = phi i64 [0, %start], [%turn.next, %go]
+  br label %next
+next:
+  %k = phi i64 [0, %step], [%k.next, %move]
+  %more = icmp slt i64 %k, %streams
+  br i1 %more, label %move, label %go
+move:
+  %pair = getelementptr [2 x i64], ptr %pairs, i64 %k
+  {_field("packed", "i64", "pair", 0)}
+  {_field("stride", "i64", "pair", 8)}
+  %number = and i64 %packed, {(1 << BLOCK_BITS) - 1}
+  %block.at = getelementptr ptr, ptr %outer, i64 %number
+  %block = load ptr, ptr %block.at
+  %first = ashr i64 %packed, {BLOCK_BITS}
+  %moved = mul i64 %stride, %turn
+  %offset = add i64 %first, %moved
+  %row = getelementptr i8, ptr %block, i64 %offset
+  %row.at = getelementptr ptr, ptr %rows, i64 %k
+  store ptr %row, ptr %row.at
+  %k.next = add i64 %k, 1
+  br label %next
+go:
+  %status = call i32 @run(ptr %blocks, ptr %body)
+  %turn.next = add i64 %turn, 1
+  %remains = icmp slt i64 %turn.next, %steps
+  %passed = icmp eq i32 %status, 0
+  %goes.on = and i1 %remains, %passed
+  br i1 %goes.on, label %step, label %done
+done:
+  ret i32 %status
+}}
+"""
+
+
 class _MethodDef(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
@@ -381,9 +436,11 @@ class Runtime:
     def __init__(self) -> None:
         for name in _PYTHON_API.split():
             llvm.add_symbol(name, address_of(getattr(ctypes.pythonapi, name)))
-        self._code = Code(_RUN + _ENTRY + _POOL)
+        self._code = Code(_RUN + _ENTRY + _POOL + _REPEAT)
         #: The function of a record that runs tiles on all threads.
         self.tiles = self._code.address("tiles")
+        #: The function of a record that runs a loop's body.
+        self.repeat = self._code.address("repeat")
         self._definition = _MethodDef(b"replay", self._code.address("entry"), _FASTCALL, None)
         self._new_builtin = ctypes.PYFUNCTYPE(
             ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
