@@ -15,6 +15,7 @@ from lazyad.extending import node_behind
 from lazyad.graph.arrays import AbstractNode, detached
 from lazyad.graph.cache import Run, cached_output, may_be_stale, refresh_all, restore
 from lazyad.graph.errstate import errors_are_raised
+from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, as_gradient, extends, wrap
 from lazyad.graph.leaves import notice_writes
 from lazyad.graph.ledger import VARIABLES, Source, ledger, tick
@@ -22,7 +23,7 @@ from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import read
 from lazyad.graph.state import Scope, modes
-from lazyad.graph.sweep import sweep, zeros_for
+from lazyad.graph.sweep import sweep
 from lazyad.ops.aliasing import node_of
 from lazyad.transforms.limits import LARGEST_GRAPH
 

@@ -1,9 +1,7 @@
 """A compiled graph, and the pipeline that makes one."""
 
-import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,6 +18,7 @@ from lazyad.compiler.tensors import Program, Tensor, unreshaped
 from lazyad.compiler.tiling import Step, tile
 from lazyad.graph.arrays import Shape
 from lazyad.graph.cache import evaluate
+from lazyad.graph.collector import without_collection
 from lazyad.graph.nodes import Node
 
 #: What `Plan.run` returns: done; a guard, an index or a factorisation failed; other arguments.
@@ -44,18 +43,6 @@ def is_native(array: Any) -> bool:
     ) and not any(stride % array.itemsize for stride in array.strides)
 
 
-@contextmanager
-def no_collection() -> Iterator[None]:
-    """A long trace makes millions of objects and no garbage; scanning them doubles the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Plan:
     """Computes `outputs` from new values of `inputs`, through the nodes and guards in `order`.
 
@@ -65,6 +52,7 @@ class Plan:
 
     run: Callable[..., int]
 
+    @without_collection
     def __init__(
         self,
         inputs: Sequence[Node],
@@ -74,7 +62,7 @@ class Plan:
     ) -> None:
         specs = [Input(k, a.shape, a.dtype, a.strides) for k, a in enumerate(examples)]
         threads = thread_count()
-        with no_collection(), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             program, results = lower(dict(zip(inputs, specs, strict=True)), outputs, order)
             results = _with_own_buffers(program, results)
             assignments = write_out(

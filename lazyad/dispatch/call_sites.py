@@ -4,24 +4,25 @@ import dis
 from types import CodeType
 from typing import Any
 
+from lazyad.errors import is_installed
+
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _CACHE_SIZE = 4096
 #: By offset: the attribute's name, and whether it is called on the spot or given to isinstance.
 Loads = dict[int, tuple[str, bool]]
-_loads: dict[int, tuple[CodeType, Loads]] = {}
+#: By a code object's id, since hashing it is slow. The entry keeps the code alive.
+examined: dict[int, tuple[CodeType, bool, Loads]] = {}
 
 
-def attribute_loads(code: CodeType) -> Loads:
-    # Hashing a code object is slow, so the key is its id, and the entry keeps it alive.
-    entry = _loads.get(id(code))
-    if entry is None:
-        if len(_loads) > _CACHE_SIZE:
-            _loads.clear()
-        entry = _loads[id(code)] = code, _find_loads(code)
-    return entry[1]
+def examine(code: CodeType) -> tuple[CodeType, bool, Loads]:
+    """Return the code, whether it belongs to a library, and its loads once they are asked for."""
+    if len(examined) > _CACHE_SIZE:
+        examined.clear()
+    entry = examined[id(code)] = code, is_installed(code.co_filename), {}
+    return entry
 
 
-def _find_loads(code: CodeType) -> Loads:
+def find_loads(code: CodeType) -> Loads:
     # How a call is compiled varies by Python version; that it starts where its callee does, not.
     call_ends: dict[Any, Any] = {}
     tests: list[tuple[Any, Any]] = []

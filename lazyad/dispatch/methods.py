@@ -16,6 +16,8 @@ from lazyad.ops.declare import unsupported
 from lazyad.ops.gradient_free import carries_gradient, through_numpy
 from lazyad.ops.joining import as_array
 
+# In a scope, looking a name up in np costs a call.
+_reshape, _transpose = np.reshape, np.transpose
 _SAME_AS_FUNCTION = (
     "all any argmax argmin argpartition argsort choose cumprod cumsum diagonal dot max mean min "
     "nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
@@ -65,7 +67,7 @@ class _Methods:
     strides = property(lambda self: layout_of(self).strides)
     flags = property(lambda self: layout_of(self).view().flags)
     device = property(lambda self: "cpu")
-    T = property(lambda self: call_function(np.transpose, (self,), {}))
+    T = property(lambda self: call_function(_transpose, (self,), {}))
     mT = property(views.matrix_transpose)
     real = property(np.real, _set_real)
     imag = property(np.imag, _set_imag)
@@ -73,10 +75,10 @@ class _Methods:
     flat = property(FlatIterator, lambda self, value: np.put(self, np.arange(self.size), value))
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        return call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
+        return call_function(_reshape, (self, shape[0] if len(shape) == 1 else shape), options)
 
     def transpose(self, *axes: Any) -> Any:
-        return call_function(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+        return call_function(_transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
     def flatten(self, order: str = "C") -> Any:
         return np.copy(call_function(np.ravel, (self, order), {}))

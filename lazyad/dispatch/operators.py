@@ -81,7 +81,13 @@ def _between_floats(ufunc: Any) -> tuple[Binary, Binary]:
 
 
 def _or_sparse(matmul: Binary) -> Binary:
-    return lambda x, a: sparse_product(a.T, x.T).T if hasattr(a, "tocoo") else matmul(x, a)
+    def product(x: Any, a: Any) -> Any:
+        if isinstance(a, ArrayNode):
+            return apply(operator, (x, a))
+        return sparse_product(a.T, x.T).T if hasattr(a, "tocoo") else matmul(x, a)
+
+    operator = UFUNCS[np.matmul]
+    return product
 
 
 def _unary(operator: Any) -> Callable[[Any], Any]:

@@ -14,7 +14,7 @@ from lazyad.graph.operators import Broadcasted, Method
 from lazyad.graph.record import apply, read, unpack
 from lazyad.graph.sweep import whole
 from lazyad.ops import ufunc_methods
-from lazyad.ops.aliasing import overwrite
+from lazyad.ops.aliasing import View, overwrite
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import INTERCEPTS, UFUNCS, unsupported
 from lazyad.ops.filling import destination, ufunc_at
@@ -31,6 +31,7 @@ from lazyad.ops.refusals import reason_for_refusing
 from lazyad.ops.selection import as_operand
 
 SEQUENCES = frozenset({list, tuple})
+_ARRAYS = frozenset({CachedNode, View})
 _WRITERS = frozenset({np.copyto, np.put, np.put_along_axis, np.putmask, np.place, np.fill_diagonal})
 
 
@@ -53,27 +54,34 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
         what = f"{_full_name(function)} ({reason})" if reason else _full_name(function)
         return _without_rule(function, what, args, kwargs)
     replacement, count = INTERCEPTS[function]
-    if count != 1 or not args or type(args[0]) is not CachedNode:
+    if count != 1 or not args or type(args[0]) not in _ARRAYS:
         args = [*map(as_array, args[:count]), *args[count:]]
-    return _replaced(function, replacement, args, kwargs)
-
-
-def _replaced(
-    function: Any, replacement: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
     try:
         return replacement(*args, **kwargs)
-    except UnknownShapeError:
+    except (UnknownShapeError, TypeError) as error:
+        return _after_failure(error, function, replacement, args, kwargs)
+
+
+def _after_failure(
+    error: Exception,
+    function: Any,
+    replacement: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Any:
+    if isinstance(error, UnknownShapeError):
         operator = whole(with_arrays(function, args, kwargs))
         return apply(operator, arrays_in((args, kwargs)))
-    except TypeError:
-        try:
-            inspect.signature(replacement).bind(*args, **kwargs)
-        except TypeError as mismatch:
-            what = f"this call of {_full_name(function)} ({mismatch})"
-        else:
-            raise
-    return _without_rule(function, what, args, kwargs)
+    try:
+        inspect.signature(replacement).bind(*args, **kwargs)
+    except TypeError as mismatch:
+        what = f"this call of {_full_name(function)} ({mismatch})"
+    else:
+        raise error
+    try:
+        return _without_rule(function, what, args, kwargs)
+    except Exception as refusal:
+        raise refusal from None  # the first error only shows lazyad's insides
 
 
 def _without_rule(function: Any, what: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -183,9 +191,11 @@ def _call_ufunc_method(
         a, b = map(as_array, inputs)
         return ufunc(a.reshape(a.shape + (1,) * b.ndim), b, **kwargs)
     replacement = FOLDS.get((ufunc, method)) or partial(getattr(ufunc_methods, method), ufunc)
-    return _replaced(
-        function, replacement, [as_array(inputs[0]), *inputs[1:]], {"axis": 0, **kwargs}
-    )
+    args, kwargs = [as_array(inputs[0]), *inputs[1:]], {"axis": 0, **kwargs}
+    try:
+        return replacement(*args, **kwargs)
+    except (UnknownShapeError, TypeError) as error:
+        return _after_failure(error, function, replacement, args, kwargs)
 
 
 @extends(ArrayNode)

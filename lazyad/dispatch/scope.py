@@ -11,13 +11,14 @@ import threading
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from functools import partial
+from sys import _getframe
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from lazyad.dispatch import libraries
-from lazyad.dispatch.call_sites import attribute_loads
+from lazyad.dispatch.call_sites import examine, examined, find_loads
 from lazyad.dispatch.stand_ins import AT_CALLS, FOR_USERS, at_call
 from lazyad.errors import is_installed
 from lazyad.graph.state import Scope, local
@@ -34,19 +35,19 @@ def _switch(module: ModuleType, name: str) -> property:
     contents = vars(module)
     original = contents[name]
     always = FOR_USERS.get(module, {}).get(name)
-    at_calls = AT_CALLS.get(name) or partial(at_call, original)
+    at_calls = AT_CALLS.get(name) or at_call(original)
 
     def get(_: ModuleType) -> Any:
         scope, current = local.state.scope, contents[name]
         if scope is None or current is not original:
             return current
-        frame = sys._getframe(1)
-        code = frame.f_code
-        if is_installed(code.co_filename) and not (
-            scope.packages and package_of(frame.f_globals) in scope.packages
-        ):
+        frame = _getframe(1)
+        code, is_library, loads = examined.get(id(frame.f_code)) or examine(frame.f_code)
+        if is_library and not (scope.packages and package_of(frame.f_globals) in scope.packages):
             return original
-        loaded, is_called = attribute_loads(code).get(frame.f_lasti, ("", False))
+        if not loads:
+            loads |= find_loads(code)
+        loaded, is_called = loads.get(frame.f_lasti, ("", False))
         if loaded != name:  # the lookup comes from C code, which has no frame and needs real arrays
             return original
         return always or (at_calls if is_called else original)
@@ -204,4 +205,4 @@ def around(function: Callable[..., Any]) -> Entered:
 
 def trace() -> Entered:
     """Let np.array([a, b]), np.zeros, math.sin and the like join the graph, as in a transform."""
-    return Entered(sys._getframe(1).f_globals)
+    return Entered(_getframe(1).f_globals)

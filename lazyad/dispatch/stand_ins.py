@@ -14,7 +14,7 @@ from lazyad.graph.nodes import leaf
 from lazyad.graph.record import apply
 from lazyad.graph.state import local
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import unsupported
+from lazyad.ops.declare import UFUNCS, unsupported
 from lazyad.ops.gradient_free import arrays_in, carries_gradient
 from lazyad.ops.joining import as_array, holds_node
 from lazyad.ops.python_floats import MATH
@@ -103,6 +103,8 @@ def _converter(original: Function, defaults: Any) -> Function:
     def convert(*args: Any, **kwargs: Any) -> Any:
         data = args[0] if args else None
         if holds_node(data):
+            if len(args) == 1 and not kwargs and type(data) is list and "order" not in defaults:
+                return as_array(data)
             return _converted(*args, **{**defaults, **kwargs})
         result = original(*args, **kwargs)
         is_new = type(data) in (*SEQUENCES, float, int, range, ndarray) or defaults.get("copy")
@@ -210,10 +212,26 @@ def with_lists(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def at_call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def at_call(function: Function) -> Function:
     """Like `with_lists`, but nodes can be stored in a new array of floats from plain inputs."""
-    result = with_lists(function, *args, **kwargs)
-    if type(result) is not ndarray or result.dtype.kind not in "fc":
+    operator = UFUNCS.get(function)
+    is_unary, is_ufunc = operator and function.nin == 1, isinstance(function, np.ufunc)  # type: ignore[attr-defined]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # NumPy's dispatch would take as long as a small call itself.
+        if is_ufunc or not (args and isinstance(args[0], ArrayNode)):
+            if is_unary and len(args) == 1 and not kwargs and isinstance(args[0], ArrayNode):
+                return apply(operator, args)  # type: ignore[arg-type]
+            result = with_lists(function, *args, **kwargs)
+        else:
+            result = call_function(function, args, kwargs)
+        return _new_or_given(result, args, kwargs) if type(result) is ndarray else result
+
+    return call
+
+
+def _new_or_given(result: Any, args: Any, kwargs: Any) -> Any:
+    if result.dtype.kind not in "fc":
         return result
     given = [array for array in arrays_in((args, kwargs)) if isinstance(array, ndarray)]
     is_new = result.flags.writeable and not any(np.may_share_memory(result, a) for a in given)

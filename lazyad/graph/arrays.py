@@ -11,6 +11,7 @@ from lazyad.errors import UnsupportedError, located
 Shape = tuple[int, ...]
 PYTHON_NUMBERS = frozenset({float, int, bool, complex})
 _SMALL_BYTES = 1 << 16
+_ZERO = bytes(np.dtype(np.clongdouble).itemsize)
 
 
 class AbstractNode:
@@ -54,6 +55,15 @@ def same_bits(a: Any, b: Any) -> bool:
     return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())
 
 
+def has_nan(value: Any) -> bool:
+    if type(value) is tuple:
+        return any(map(has_nan, value))
+    if type(value) is ndarray:
+        # argmax stops at the first NaN, and is the cheapest way to look for one.
+        value = value.item(value.argmax()) if value.size else 0
+    return bool(value != value)
+
+
 def detached(value: Any) -> Any:
     """Return a copy that is the caller's to keep or change."""
     if type(value) is tuple:
@@ -73,14 +83,14 @@ def read_only(value: Any) -> Any:
 
 def namespace(value: Any) -> Any:
     """Return the module that makes new arrays beside `value`."""
-    if isinstance(value, ndarray | generic) or not array_api_compat.is_array_api_obj(value):
+    if isinstance(value, (ndarray, generic)) or not array_api_compat.is_array_api_obj(value):
         return np
     return array_api_compat.array_namespace(value)
 
 
 def stand_in(shape: Shape, dtype: Any) -> Any:
     """Return an array of this shape and dtype that takes no memory."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
+    return ndarray(shape, dtype, _ZERO, 0, (0,) * len(shape))
 
 
 def type_name(shape: Shape | None, dtype: Any) -> str:

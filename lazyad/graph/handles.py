@@ -52,7 +52,8 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> Any:
-        return self.node.dtype if self.shape is not None else None
+        dtype = self.node.dtype
+        return self.shape if dtype is None else dtype  # the shape raises if it is unknown
 
     @property
     def requires_grad(self) -> bool:
@@ -177,7 +178,8 @@ def as_gradient(grad: Any, node: Node, what: str) -> Any:
     """Check a gradient from the user against its node, and give it the node's dtype."""
     if not isinstance(grad, ArrayNode):
         grad = as_numeric(grad, copy=False)
-    if grad.shape != node.shape or not np.can_cast(grad.dtype, node.dtype, "same_kind"):
+    fits = grad.dtype == node.dtype or np.can_cast(grad.dtype, node.dtype, "same_kind")
+    if grad.shape != node.shape or not fits:
         raise GradientMismatchError(
             located(
                 f"{what} is {type_name(grad.shape, grad.dtype)} (shape {grad.shape}), but belongs "
@@ -209,7 +211,7 @@ def extends(target: type) -> Callable[[type], None]:
 
 def wrap(node: Node) -> Any:
     """Return a new array that points at `node`."""
-    handle = object.__new__(PythonFloat if type(node.output) is float else CachedNode)
+    handle = PythonFloat() if type(node.output) is float else CachedNode()
     handle.node, handle.layout = node, None
     return handle
 

@@ -94,19 +94,19 @@ def describe(output: Any) -> tuple[Any, Any]:
 
 
 _PYTHON_DTYPES = {kind: np.dtype(kind) for kind in PYTHON_NUMBERS}
-_new = Node.__new__
 
 
 def leaf(output: Any, source: Source | None = None, active: int = 0) -> Node:
     """Make a node that holds `output`, which nobody may change afterwards."""
-    node = _new(Node)
+    node = Node()
     node.operator = node.handle = None
     node.inputs = node.guards = ()
     node.params = NO_PARAMS
     node.output = output
-    node.shape, node.dtype = (
-        (output.shape, output.dtype) if type(output) is ndarray else describe(output)
-    )
+    if type(output) is ndarray:
+        node.shape, node.dtype = output.shape, output.dtype
+    else:
+        node.shape, node.dtype = describe(output)
     node.active = active
     node.spare = False
     node.serial = node.computed = node.checked = tick()

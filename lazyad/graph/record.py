@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 from weakref import ref
 
@@ -18,8 +19,9 @@ from lazyad.graph.nodes import NO_PARAMS, Node, describe, leaf
 from lazyad.graph.operators import Method, Operator
 from lazyad.graph.state import Scope, local
 
-_new = object.__new__
 _EXACT_DTYPES = frozenset(type(dtype(letter)) for letter in "?bBhHiIlLqQ")
+_CACHED_NUMBERS = frozenset({float, int})
+_stays = attrgetter("stays")
 _number = lru_cache(maxsize=1024, typed=True)(leaf)
 
 
@@ -36,7 +38,8 @@ def capture(data: Any) -> Node:
 def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = NO_PARAMS) -> Any:
     """Record a call, compute it unless that is put off, and return the result as an array."""
     state = local.state
-    ready = not state.lazy or (operator.infer is None and state.scope and state.scope.sealed)
+    scope, exposed = state.scope, ledger.exposed
+    ready = not state.lazy or (operator.infer is None and scope and scope.sealed)
     inputs: list[Node] = []
     values = []
     sources = active = 0
@@ -49,34 +52,33 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
                 parent.spare = False
             if (
                 parent.checked < ledger.last_change
-                or (ledger.exposed and parent.sources & ledger.exposed)
                 or parent.output is None
+                or (exposed and parent.sources & exposed)
             ):
-                if ready and (parent.computed or (state.scope and state.scope.sealed)):
+                if ready and (parent.computed or (scope and scope.sealed)):
                     refresh(parent)
                 elif parent.sources:
                     ready = False
         else:
-            parent = _number(arg) if type(arg) is float and arg else capture(arg)
+            parent = _number(arg) if type(arg) in _CACHED_NUMBERS and arg else capture(arg)
         inputs.append(parent)
         values.append(parent.output)
 
-    node = _new(Node)
+    node = Node()
     node.operator = operator
     node.inputs = tuple(inputs)
     node.params = params
     node.guards = ()
     node.spare = operator.in_place
     node.sources = sources = sources & ledger.live
-    scope = state.scope
     if sources and (ledger.guarded or (scope is not None and (scope.guards or scope.sealed))):
         _bind(node, scope)
 
     if ready or not sources:
         try:
-            if params is NO_PARAMS:
+            if not params:
                 output = operator.forward(*values)
-            elif operator.partial:
+            elif operator.partial and (operator.in_place or inputs[0].spare):
                 output = run_partial(node, values)
             else:
                 output = operator.forward(*values, **params)
@@ -98,7 +100,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
         node.serial, node.computed, node.checked = tick(), 0, 0
 
     if not sources:
-        if any(parent.stays for parent in inputs) and type(output) not in PYTHON_NUMBERS:
+        if any(map(_stays, inputs)) and type(output) not in PYTHON_NUMBERS:
             node.stays = True
         elif isinstance(output, generic) or type(output) in PYTHON_NUMBERS:
             return output
@@ -112,7 +114,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     else:
         node.active = 0
 
-    handle = _new(PythonFloat if type(output) is float else CachedNode)
+    handle = PythonFloat() if type(output) is float else CachedNode()
     handle.node = node
     handle.layout = None
     node.handle = ref(handle)
@@ -175,4 +177,4 @@ def unpack(result: Any) -> Any:
     """Split the result of an operator with several outputs into a tuple of arrays."""
     if not (isinstance(result, ArrayNode) and type(result.node.shape) is list):
         return result
-    return tuple(apply(PICK, (result,), {"position": i}) for i in range(len(result.node.shape)))
+    return tuple([apply(PICK, (result,), {"position": i}) for i in range(len(result.node.shape))])

@@ -14,72 +14,19 @@ from lazyad.errors import GradientMismatchError, MissingRuleError, located
 from lazyad.graph.arrays import (
     PYTHON_NUMBERS,
     as_numeric,
-    namespace,
+    has_nan,
     read_only,
     type_name,
 )
 from lazyad.graph.cache import restore
+from lazyad.graph.gradients import Structured, fit, passed_on, zeros_for
 from lazyad.graph.handles import ArrayNode, as_gradient, wrap
 from lazyad.graph.ledger import Source
-from lazyad.graph.nodes import NO_PARAMS, Node, leaf
+from lazyad.graph.nodes import Node, leaf
 from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.recomputing import Twins
-from lazyad.graph.record import PICK, apply, capture, unpack
+from lazyad.graph.record import apply, capture, unpack
 from lazyad.graph.state import local, modes
-
-
-class Structured:
-    """A gradient that is not made dense until it is added to the rest."""
-
-    __slots__ = ()
-
-    def add_to(self, total: Any, target: Node, owned: bool, grad_owned: bool) -> Any:
-        """Return `total` (None for zero) plus this gradient, in an array that nothing else uses.
-
-        `total` may be overwritten if it is `owned`, and the rule's incoming one if `grad_owned`.
-        """
-        raise NotImplementedError
-
-
-class _OfOneOutput(Structured):
-    def __init__(self, grad: Any, position: int) -> None:
-        self.grad, self.position = grad, position
-
-    def add_to(self, total: Any, target: Node, owned: bool, grad_owned: bool) -> Any:
-        grads = list(total or [None] * len(target.shape))
-        earlier = grads[self.position]
-        grads[self.position] = self.grad if earlier is None else earlier + self.grad
-        return tuple(grads)
-
-
-PICK.own_rules = True
-PICK.rules = (lambda g, y, outputs, position: _OfOneOutput(g, position),)
-
-
-def passed_on(grad: Any, *_: Any, **__: Any) -> Any:
-    """The rule of an input whose derivative is 1."""
-    return grad
-
-
-def zeros_for(node: Node) -> Any:
-    return namespace(node.output).zeros(node.shape, dtype=node.dtype)
-
-
-def fit(grad: Any, target: Node) -> Any:
-    """Undo the broadcasting and type promotion that an input went through."""
-    shape = target.shape
-    if grad.shape != shape:
-        if not shape:
-            grad = np.add.reduce(grad, None)
-        elif grad.shape[1:] == shape:
-            grad = np.add.reduce(grad, 0)
-        else:
-            extra = len(grad.shape) - len(shape)
-            axes = [i for i, n in enumerate(grad.shape) if i < extra or shape[i - extra] != n]
-            grad = np.add.reduce(grad, tuple(axes)).reshape(shape)
-    if grad.dtype != target.dtype:
-        grad = (grad if target.dtype.kind == "c" else grad.real).astype(target.dtype)
-    return grad
 
 
 @np.errstate(all="ignore")  # a rule may meet 0/0 in a branch that is then discarded
@@ -95,86 +42,131 @@ def sweep(
 
     The results are the caller's to change, unless they are nodes.
     """
-    grads = {}
-    # Serial numbers, negated for the heap, compare faster than tuples would.
-    queue: list[int] = []
-    waiting: dict[int, Node] = {}
-    for root, seed in seeds.items():
-        if root.active & level:
-            seed = _conjugated(seed)
-            grads[root] = wrap(capture(seed)) if on_nodes and _is_plain(seed) else seed
-            waiting[-root.serial] = root
-            heappush(queue, -root.serial)
-    scope = local.state.scope
-    twins = Twins() if on_nodes and scope and scope.sealed else None
-    owned: set[Node] = set()
-    results = {}
-    while queue:
-        node = waiting.pop(heappop(queue))
-        grad = grads.pop(node)
-        operator, inputs = node.operator, node.inputs
-        if operator is None or (operator is IDENTITY and node in stop_at):
-            results[node] = _finished(grad, node in owned)
-            continue
-        if keep is not None and keep(node) and type(grad) is not tuple:
-            results[node] = _finished(grad, owned=False)
-        if on_nodes:
-            output, *values = [_operand(twins.of(n) if twins else n) for n in (node, *inputs)]
-        else:
-            values = []
-            for parent in inputs:
-                # A partial op needs no values of the array that it reads or writes.
-                if parent.output is None and (values or not operator.partial):
-                    restore(parent)
-                values.append(parent.output)
-            if node.output is None and not operator.partial:
-                restore(node)
-            output = node.output
-        if operator.own_rules and operator.joint_rule is None:
-            parts, rules, params = None, operator.rules, node.params
-        else:
-            wanted = [bool(parent.active & level) for parent in inputs]
-            parts = input_gradients(node, wanted, grad, output, values)
-        # The first input comes last, since a write's rule reuses the incoming gradient for it.
-        position = len(inputs)
-        while position:
-            position -= 1
-            parent = inputs[position]
-            if not parent.active & level:
+    if not on_nodes:
+        # The chain rule's products differ from plain ones only where those give NaN.
+        attempt = _Sweep(seeds, level, on_nodes)
+        try:
+            attempt.run(stop_at, keep, is_plain=True)
+            if not any(map(has_nan, attempt.results.values())):
+                return attempt.results
+        except Exception:
+            if attempt.is_committed:
+                raise
+        if attempt.is_committed:
+            return attempt.results
+    careful = _Sweep(seeds, level, on_nodes)
+    careful.run(stop_at, keep, is_plain=False)
+    return careful.results
+
+
+class _Sweep:
+    __slots__ = ("is_committed", "level", "on_nodes", "results", "waiting")
+
+    def __init__(self, seeds: Mapping[Node, Any], level: int, on_nodes: bool) -> None:
+        self.level, self.on_nodes = level, on_nodes
+        #: By serial number, negated for the heap: a node, its gradient, and whether that is owned.
+        self.waiting: dict[int, tuple[Node, Any, bool]] = {}
+        self.results: dict[Node, Any] = {}
+        #: A user's rule has run, and must not run a second time.
+        self.is_committed = False
+        for root, seed in seeds.items():
+            if root.active & level:
+                seed = _conjugated(seed)
+                seed = wrap(capture(seed)) if on_nodes and _is_plain(seed) else seed
+                self.waiting[-root.serial] = root, seed, False
+
+    def _commit(self, grad: Any) -> None:
+        so_far = grad, *self.results.values(), *(entry[1] for entry in self.waiting.values())
+        if any(map(has_nan, so_far)):
+            raise FloatingPointError
+        self.is_committed = True
+
+    def run(self, stop_at: Container[Node], keep: Any, *, is_plain: bool) -> None:
+        level, on_nodes, waiting, results = self.level, self.on_nodes, self.waiting, self.results
+        twins = Twins() if on_nodes and (scope := local.state.scope) and scope.sealed else None
+        queue = sorted(waiting)
+        while queue:
+            node, grad, grad_owned = waiting.pop(heappop(queue))
+            operator, inputs = node.operator, node.inputs
+            if operator is None or (operator is IDENTITY and node in stop_at):
+                results[node] = _finished(grad, grad_owned)
                 continue
-            if parts is not None:
-                part = parts[position]
-            elif (rule := rules[position]) is passed_on:
-                part = grad
-            elif rule is None:
-                continue
-            elif params is NO_PARAMS:
-                part = rule(grad, output, *values)
+            if keep is not None and keep(node) and type(grad) is not tuple:
+                results[node] = _finished(grad, owned=False)
+            operands = None
+            if operator.own_rules and operator.joint_rule is None:
+                parts, rules = None, operator.plain_rules if is_plain else operator.rules
             else:
-                part = rule(grad, output, *values, **params)
-            if part is None:
-                continue
-            total = grads.get(parent)
-            if total is None:
-                waiting[key := -parent.serial] = parent
-                heappush(queue, key)
-            if isinstance(part, Structured):
-                total = part.add_to(total, parent, parent in owned, node in owned)
-                owned.add(parent)
-            else:
+                if is_plain and not operator.own_rules:
+                    self._commit(grad)
+                    is_plain = False
+                wanted = [bool(parent.active & level) for parent in inputs]
+                output, *values = _as_nodes(node, twins) if on_nodes else _cached(node)
+                parts = input_gradients(node, wanted, grad, output, values)
+            # The first input comes last, since a write's rule reuses the incoming gradient for it.
+            position = len(inputs)
+            while position:
+                position -= 1
+                parent = inputs[position]
+                if not parent.active & level:
+                    continue
+                if parts is not None:
+                    part = parts[position]
+                elif (rule := rules[position]) is passed_on:
+                    part = grad
+                elif rule is None:
+                    continue
+                else:
+                    operands = operands or (_as_nodes(node, twins) if on_nodes else _cached(node))
+                    params = node.params
+                    part = rule(grad, *operands, **params) if params else rule(grad, *operands)
+                if part is None:
+                    continue
+                entry = waiting.get(key := -parent.serial)
+                if entry is None:
+                    heappush(queue, key)
+                    total, owned = None, False
+                else:
+                    _, total, owned = entry
+                if type(part) is not ndarray and isinstance(part, Structured):
+                    waiting[key] = parent, part.add_to(total, parent, owned, grad_owned), True
+                    continue
                 if part.shape != parent.shape or part.dtype is not parent.dtype:
                     part = fit(part, parent)
                 if total is None:
-                    total = part
-                elif type(total) is ndarray and not on_nodes and parent in owned:
+                    waiting[key] = parent, part, False
+                elif owned and type(total) is ndarray and not on_nodes:
                     total += part
                 else:
-                    total = total + part
-                    owned.add(parent)
-            grads[parent] = total
-        if node.is_transient and not on_nodes:
-            node.output = None
-    return results
+                    waiting[key] = parent, total + part, True
+            if node.is_transient and not on_nodes:
+                node.output = None
+
+
+def _cached(node: Node) -> list[Any]:
+    """List a node's output and then its inputs'."""
+    values = [node.output]
+    for parent in node.inputs:
+        # A partial op needs no values of the array that it reads or writes.
+        if parent.output is None and (len(values) > 1 or not node.operator.partial):
+            restore(parent)
+        values.append(parent.output)
+    if values[0] is None and not node.operator.partial:
+        restore(node)
+        values[0] = node.output
+    return values
+
+
+def _as_nodes(node: Node, twins: Twins | None) -> list[Any]:
+    operands = []
+    for item in node, *node.inputs:
+        if item.is_transient and twins:
+            item = twins.of(item)
+        if not item.sources and type(item.output) in PYTHON_NUMBERS:
+            operands.append(item.output)
+        else:
+            operands.append(unpack(wrap(item)) if type(item.shape) is list else wrap(item))
+    return operands
 
 
 def _is_plain(value: Any) -> bool:
@@ -186,16 +178,11 @@ def _conjugated(grad: Any) -> Any:
 
 
 def _finished(grad: Any, owned: bool) -> Any:
-    grad = _conjugated(grad)
-    if isinstance(grad, ArrayNode) or (owned and type(grad) is ndarray):
+    if grad.dtype.kind == "c":
+        grad, owned = np.conjugate(grad), True
+    if (owned and type(grad) is ndarray) or isinstance(grad, ArrayNode):
         return grad
     return np.array(grad)
-
-
-def _operand(node: Node) -> Any:
-    if not node.sources and type(node.output) in PYTHON_NUMBERS:
-        return node.output
-    return unpack(wrap(node))
 
 
 def dense_gradients(node: Node, grad: Any) -> tuple[Any, ...]:

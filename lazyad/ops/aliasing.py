@@ -6,7 +6,6 @@ the base's strides, so that NumPy itself works out which elements are meant.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -24,8 +23,6 @@ from lazyad.graph.record import apply, call, capture, read
 from lazyad.graph.state import local, modes
 from lazyad.ops.declare import unsupported
 from lazyad.ops.indexing import ARRAY, GETITEM, SETITEM, Index
-
-_new = object.__new__
 
 
 class ReadOnlyError(LazyadError, ValueError):
@@ -49,19 +46,27 @@ class View(CachedNode):
 
     @property
     def node(self) -> Node:  # type: ignore[override]
-        if self.base.node is not self.seen:
-            with (
-                nullcontext()
-                if self.allowed == local.state.allowed
-                else modes(allowed=self.allowed)
-            ):
-                self.cached = _read_again(self)
-            self.cached.handle, self.seen = ref(self), self.base.node
+        if (current := self.base.node) is not self.seen:
+            state = local.state
+            allowed, state.allowed = state.allowed, self.allowed
+            try:
+                if self.parent is self.base:
+                    operator, scalars, params = self.step
+                    found = apply(operator, (self.base, *scalars), params)
+                else:
+                    part = _dense_layout(self)
+                    found = _read(self.base, part)
+            finally:
+                state.allowed = allowed
+            self.cached = node_of(found)
+            self.cached.handle, self.seen = ref(self), current
         return self.cached
 
     @property
     def shape(self) -> Shape:
-        return super().shape if self.layout is None else self.layout.shape
+        if self.layout is not None:
+            return self.layout.shape  # type: ignore[no-any-return]
+        return self.cached.shape or super().shape
 
     @shape.setter
     def shape(self, shape: Shape) -> None:
@@ -87,7 +92,7 @@ def following(operator: Operator, x: Any, arrays: Sequence[Any], params: Mapping
     result = call(operator, x, *arrays, **params)
     if not isinstance(result, ArrayNode) or is_scalar(result.node):
         return result
-    view = _new(_Follower)
+    view = _Follower()
     view.base = view.parent = x
     view.step, view.allowed = (operator, arrays, params), local.state.allowed
     view.cached, view.seen, view.layout = result.node, x.node, None
@@ -109,7 +114,7 @@ def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[
     if not isinstance(x, ArrayNode):
         return operator.forward(x, *scalars, **params)
     base = x.base if type(x) is View else x
-    view = _new(View)
+    view = View()
     view.base, view.parent, view.step = base, x, (operator, scalars, params)
     view.allowed = local.state.allowed & x.allowed if x is not base else local.state.allowed
     view.layout = view.seen = None
@@ -126,9 +131,10 @@ def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[
     if not isinstance(result, ArrayNode):
         return result
     node = result.node
-    if (node.shape == () and is_scalar(node)) or is_scalar(base.node):
+    seen = base.node
+    if (node.shape == () and is_scalar(node)) or (seen.shape == () and is_scalar(seen)):
         return result
-    view.cached, view.seen, node.handle = node, base.node, ref(view)
+    view.cached, view.seen, node.handle = node, seen, ref(view)
     return view
 
 
@@ -136,8 +142,8 @@ def layout_of(x: Any) -> Any:
     """Return an array with the strides and flags that NumPy's would have. Its contents are void."""
     if not isinstance(x, ArrayNode):
         return x
-    if base_of(x).layout is None and type(x.node.output) is ndarray:
-        return x.node.output
+    if base_of(x).layout is None and type(output := x.node.output) is ndarray:
+        return output
     return np.empty((), x.dtype) if is_scalar(base_of(x).node) else _dense_layout(x)
 
 
@@ -207,14 +213,6 @@ def _read(base: ArrayNode, part: Any, *, element: bool = False) -> Any:
     if x.shape == part.shape:
         return x
     return x.reshape(part.shape) if x.size == part.size else np.broadcast_to(x, part.shape)
-
-
-def _read_again(view: View) -> Node:
-    if view.parent is view.base:
-        operator, scalars, params = view.step
-        return node_of(apply(operator, (view.base, *scalars), params))
-    part = _dense_layout(view)
-    return node_of(_read(view.base, part))
 
 
 def freeze(*arrays: Any) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric
+from lazyad.graph.gradients import passed_on
 from lazyad.graph.operators import Method
 from lazyad.graph.record import call
-from lazyad.graph.sweep import passed_on
 from lazyad.ops.chain import over, times
 from lazyad.ops.declare import arr, broadcasting, elementwise, implements, sample
 

@@ -85,7 +85,8 @@ def simple_pad(array: Any, pad_width: Any, mode: str, constant_values: Any = 0) 
 
 
 def _triangle(m: Any, k: int) -> Any:
-    return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
+    rows, columns = m.shape[-2:][0], m.shape[-1]
+    return np.arange(k, rows + k)[:, None] >= np.arange(columns)
 
 
 @implements(np.tril, samples=[sample(arr(2, 3, 4)), sample(arr(3, 3), -1)])

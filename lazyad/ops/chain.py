@@ -5,13 +5,12 @@ second derivative of `sin(x)**2` at 0 come out as 0.
 """
 
 from collections.abc import Callable
-from math import inf
 from operator import mul, truediv
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
+from lazyad.graph.arrays import has_nan
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.record import apply
 from lazyad.ops.declare import broadcasting
@@ -22,19 +21,12 @@ def _absorbing(name: str, combine: Callable[[Any, Any], Any], *, both: bool) -> 
         if isinstance(g, ArrayNode) or isinstance(d, ArrayNode):
             return apply(operators[name], (g, d))
         result = combine(g, d)
-        if type(result) is not ndarray:
-            if result == result:
-                return result
-        # argmax stops at the first NaN, and is the cheapest way to look for one.
-        elif (
-            (type(d) is float and 0 < abs(d) < inf)
-            or not result.size
-            or ((probe := result.item(result.argmax())) == probe)
-        ):
+        if not has_nan(result):
             return result
         return np.where((g == 0) | (d == 0) if both else g == 0, 0, result)[()]
 
     product.__name__ = name
+    product.plain = combine  # type: ignore[attr-defined]
     return product
 
 

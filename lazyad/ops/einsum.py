@@ -1,18 +1,18 @@
 """np.einsum, as diagonals, sums and matrix products."""
 
-from collections import Counter
+from functools import lru_cache
 from math import prod
 from string import ascii_letters
 from typing import Any
 
 import numpy as np
 
-from lazyad.graph.arrays import stand_in
+from lazyad.graph.arrays import Shape, stand_in
 from lazyad.ops.aliasing import view_of
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import arr, implements, sample
 from lazyad.ops.joining import as_array
-from lazyad.ops.views import DIAGONAL
+from lazyad.ops.views import DIAGONAL, moveaxis
 
 # An array, with one letter per axis.
 Term = tuple[Any, str]
@@ -23,8 +23,8 @@ def _spelled(sublist: Any) -> str:
     return "".join("..." if item is ... else _LETTERS[item] for item in sublist)
 
 
-def _parse(operands: tuple[Any, ...]) -> tuple[list[Term], str]:
-    """Give every axis a letter, also those under an ellipsis."""
+def _parse(operands: tuple[Any, ...]) -> tuple[list[Term], str, dict[str, int]]:
+    """Give every axis a letter, also those under an ellipsis, and every letter its length."""
     if isinstance(operands[0], str):
         given, arrays = operands[0].replace(" ", ""), operands[1:]
     else:
@@ -32,19 +32,27 @@ def _parse(operands: tuple[Any, ...]) -> tuple[list[Term], str]:
         given, arrays = ",".join(map(_spelled, operands[1::2])), operands[: 2 * pairs : 2]
         given += f"->{_spelled(operands[-1])}" if len(operands) % 2 else ""
     arrays = tuple(map(as_array, arrays))
+    labels, output, sizes = _labelled(given, tuple([a.shape for a in arrays]))
+    return list(zip(arrays, labels, strict=True)), output, sizes
+
+
+@lru_cache(maxsize=256)
+def _labelled(given: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, dict[str, int]]:
     # NumPy checks the subscripts, on arrays with at most one element.
-    np.einsum(given, *(stand_in(tuple(min(n, 1) for n in a.shape), bool) for a in arrays))
+    np.einsum(given, *(stand_in(tuple(min(n, 1) for n in shape), bool) for shape in shapes))
     inputs, arrow, output = given.partition("->")
     labels = inputs.split(",")
-    hidden = [a.ndim - len(s.replace("...", "")) for a, s in zip(arrays, labels, strict=True)]
+    hidden = [len(a) - len(s.replace("...", "")) for a, s in zip(shapes, labels, strict=True)]
     batch = "".join(c for c in ascii_letters if c not in given)[: max(hidden)]
     if not arrow:
         output = "..." + "".join(c for c in _LETTERS if inputs.count(c) == 1)
-    terms = [
-        (a, s.replace("...", batch[len(batch) - n :]))
-        for a, s, n in zip(arrays, labels, hidden, strict=True)
+    labels = [
+        s.replace("...", batch[len(batch) - n :]) for s, n in zip(labels, hidden, strict=True)
     ]
-    return terms, output.replace("...", batch)
+    sizes: dict[str, int] = {}
+    for letter, n in zip("".join(labels), sum(shapes, ()), strict=True):
+        (sizes[letter],) = np.broadcast_shapes((sizes.get(letter, 1),), (n,))
+    return labels, output.replace("...", batch), sizes
 
 
 def _ordered(term: Term, order: str) -> Any:
@@ -54,11 +62,12 @@ def _ordered(term: Term, order: str) -> Any:
 
 def _without_repeats(term: Term) -> Term:
     array, labels = term
-    for letter, count in Counter(labels).items():
-        for _ in range(count - 1):
+    for letter in dict.fromkeys(labels):
+        for _ in range(labels.count(letter) - 1):
             first = labels.index(letter)
             second = labels.index(letter, first + 1)
-            array = np.moveaxis(array, (first, second), (-2, -1))
+            if first != len(labels) - 2:
+                array = moveaxis(array, (first, second), (-2, -1))
             array = view_of(DIAGONAL, array, (), {"offset": 0, "writeable": True})
             labels = labels.replace(letter, "", 2) + letter
     return array, labels
@@ -116,13 +125,9 @@ def _contracted(left: Term, right: Term, needed: str, sizes: dict[str, int]) -> 
 )
 def einsum(*operands: Any, optimize: Any = False) -> Any:
     """Contract pairs in a cheap order, whatever `optimize` says: it changes only the rounding."""
-    terms, output = _parse(operands)
+    terms, output, sizes = _parse(operands)
     dtype = np.result_type(*(array.dtype for array, _ in terms))
     terms = [_without_repeats((cast(array, dtype), labels)) for array, labels in terms]
-    sizes: dict[str, int] = {}
-    for array, labels in terms:
-        for letter, n in zip(labels, array.shape, strict=True):
-            (sizes[letter],) = np.broadcast_shapes((sizes.get(letter, 1),), (n,))
     shapes = [tuple(sizes[c] for c in labels) for _, labels in terms]
     terms = [
         (array if array.shape == shape else np.broadcast_to(array, shape), labels)

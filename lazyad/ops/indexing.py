@@ -11,10 +11,10 @@ import numpy as np
 from numpy import ndarray
 
 from lazyad.graph.arrays import Shape, stand_in
+from lazyad.graph.gradients import Structured, zeros_for
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.nodes import Node, leaf
 from lazyad.graph.record import call
-from lazyad.graph.sweep import Structured, zeros_for
 from lazyad.ops.declare import by_running, primitive
 
 ARRAY = "array"
@@ -81,10 +81,19 @@ class Scattered(Structured):
         self.grad, self.arrays, self.index = grad, arrays, index
 
     def add_to(self, total: Any, target: Node, owned: bool, grad_owned: bool) -> Any:
-        if total is None and isinstance(self.grad, ArrayNode):
+        grad = self.grad
+        if not (self.arrays or isinstance(grad, ArrayNode)):
+            if total is None:
+                total = zeros_for(target)
+                total[self.index] = grad
+                return total
+            if owned and type(total) is ndarray:
+                total[self.index] += grad
+                return total
+        elif total is None and isinstance(grad, ArrayNode):
             total = wrap(leaf(stand_in(target.shape, target.dtype)))  # the graph keeps these zeros
         total = _writable(total, target, owned)
-        return call(ADD_AT, total, self.grad, *self.arrays, index=self.index)
+        return call(ADD_AT, total, grad, *self.arrays, index=self.index)
 
 
 class _Carried(Scattered):
@@ -101,7 +110,7 @@ class _Carried(Scattered):
 
 def _part_of(g: Any, value: Any, arrays: Sequence[Any], index: Index) -> Any:
     part = call(GETITEM, g, *arrays, index=index)
-    if type(part) is ndarray and not any(array.ndim for array in arrays):
+    if type(part) is ndarray and not (arrays and any(array.ndim for array in arrays)):
         part = part.copy()  # the rest of `g` is about to be changed in place
     spare_axes = len(getattr(value, "shape", ())) - part.ndim
     return part.reshape((1,) * spare_axes + part.shape) if spare_axes > 0 else part
@@ -109,7 +118,7 @@ def _part_of(g: Any, value: Any, arrays: Sequence[Any], index: Index) -> Any:
 
 def _written_value_rule(g: Any, y: Any, x: Any, value: Any, *arrays: Any, index: Index) -> Any:
     part = _part_of(g, value, arrays, index)
-    if all(array.size <= 1 for array in arrays):
+    if not arrays or all(array.size <= 1 for array in arrays):
         return part
     return np.where(call(LAST_WRITES, *arrays, shape=g.shape, index=index), part, 0)
 

@@ -1,6 +1,7 @@
 """Making one array of several, and of the nested lists that users write."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,15 @@ from numpy import generic, ndarray
 from numpy.lib.array_utils import normalize_axis_index
 
 from lazyad.graph.arrays import as_numeric
-from lazyad.graph.handles import ArrayNode, PythonFloat
+from lazyad.graph.handles import ArrayNode, CachedNode, PythonFloat
 from lazyad.graph.record import call
 from lazyad.ops.arithmetic import ASTYPE, cast
 from lazyad.ops.declare import arr, by_running, implements, primitive, sample
 from lazyad.ops.views import along
+
+_SEQUENCES = list, tuple
+_SCALARS = generic, float
+_STACKABLE = ArrayNode, float
 
 
 def _concatenate(*parts: Any, axis: int) -> Any:
@@ -30,13 +35,13 @@ def _concatenate_rule(g: Any, y: Any, *parts: Any, axis: int) -> list[Any]:
 
 def _stack(*parts: Any, axis: int) -> Any:
     # np.array is several times quicker on scalars, and np.stack keeps its inputs' layout.
-    if not axis and all(isinstance(part, generic | float) for part in parts):
+    if not axis and all(map(isinstance, parts, repeat(_SCALARS))):
         return np.array(parts)
     return np.stack(parts, axis)
 
 
 def _stack_rule(g: Any, y: Any, *parts: Any, axis: int) -> list[Any]:
-    return [g[along(axis, position)] for position in range(len(parts))]
+    return [g[along(axis, position) if axis else position] for position in range(len(parts))]
 
 
 def _join(function: Any, forward: Any, rule: Any) -> Any:
@@ -49,11 +54,13 @@ STACK = _join(np.stack, _stack, _stack_rule)
 
 def holds_node(data: Any) -> bool:
     """Tell whether `data` is a node, or nested lists and tuples with one inside."""
-    if isinstance(data, list | tuple):
+    if isinstance(data, _SEQUENCES):
         kinds = set(map(type, data))
+        if CachedNode in kinds:
+            return True
         if any(issubclass(kind, ArrayNode) for kind in kinds):
             return True
-        return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(holds_node, data))
+        return any(issubclass(kind, _SEQUENCES) for kind in kinds) and any(map(holds_node, data))
     return isinstance(data, ArrayNode)
 
 
@@ -63,9 +70,9 @@ def as_array(data: Any) -> Any:
         return call(ASTYPE, data, dtype=data.dtype) if type(data) is PythonFloat else data
     if type(data) is ndarray or not holds_node(data):
         return as_numeric(data, copy=False)
-    parts = [part if isinstance(part, ArrayNode | float) else as_array(part) for part in data]
+    parts = [part if isinstance(part, _STACKABLE) else as_array(part) for part in data]
     joined = call(STACK, *parts, axis=0)
-    return joined if joined.ndim == 1 else np.copy(joined, order="C")
+    return joined if len(joined.shape) == 1 else np.copy(joined, order="C")
 
 
 def _parts(arrays: Any, dtype: Any) -> list[Any]:

@@ -30,8 +30,8 @@ def as_floating(a: Any) -> Any:
 
 
 def as_square(a: Any) -> Any:
-    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
-        raise LinAlgError(f"Last 2 dimensions of the array must be square, not {a.shape}")
+    if len(shape := a.shape) < 2 or shape[-1] != shape[-2]:
+        raise LinAlgError(f"Last 2 dimensions of the array must be square, not {shape}")
     return as_floating(a)
 
 
@@ -73,8 +73,10 @@ INV = primitive(np.linalg.inv, "inv", like_first, lambda g, y, a: -(y.mT @ g @ y
     ],
 )
 def solve(a: Any, b: Any) -> Any:
-    dtype = np.result_type(as_square(a).dtype, as_floating(b).dtype)
-    a, b = cast(a, dtype), cast(b, dtype)
+    a = as_square(a)
+    if a.dtype != b.dtype:
+        dtype = np.result_type(a.dtype, as_floating(b).dtype)
+        a, b = cast(a, dtype), cast(b, dtype)
     return call(SOLVE, a, b[:, None])[..., 0] if b.ndim == 1 else call(SOLVE, a, b)
 
 

@@ -10,6 +10,8 @@ from lazyad.graph.arrays import Shape
 from lazyad.graph.nodes import Node
 from lazyad.ops.creation import zeros_beside
 from lazyad.ops.declare import SAMPLES, UFUNCS, arr, implements, primitive, sample, unsupported
+from lazyad.ops.reductions import FOLDS
+from lazyad.ops.views import diagonal
 
 
 def _infer_matmul(a: Node, b: Node) -> tuple[Shape, Any]:
@@ -145,7 +147,7 @@ def cross(
 
 @implements(np.trace, samples=[sample(arr(3, 4), 1), sample(arr(2, 3, 3), axis1=-2, axis2=-1)])
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
-    return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
+    return FOLDS[np.add, "reduce"](diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 def sparse_product(matrix: Any, x: Any) -> Any:

@@ -1,24 +1,28 @@
 """Reductions and running totals."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from lazyad.graph.arrays import Shape
+from lazyad.graph.arrays import Shape, has_nan
+from lazyad.graph.handles import ArrayNode
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Operator, Rule
-from lazyad.graph.record import call
+from lazyad.graph.record import apply, call
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.chain import times
 from lazyad.ops.declare import arr, implements, primitive, sample, unsupported
-from lazyad.ops.views import along, spread
+from lazyad.ops.views import along, has_short_rows, spread
 
 Axes = tuple[int, ...] | None
 MASK = np.arange(12).reshape(3, 4) % 3 > 0
 #: The functions that stand for `ufunc.reduce` and `ufunc.accumulate`.
 FOLDS: dict[tuple[Any, str], Any] = {}
+_reduce_by_adding: Any = np.add.reduce
 
 
 def axes_of(ndim: int, axis: Any) -> tuple[int, ...]:
@@ -42,12 +46,30 @@ def _kept(y: Any, shape: Shape, axis: Any, keepdims: bool) -> Any:
     return y.reshape(kept)
 
 
+def _is_short_axis(x: Any, axis: int) -> bool:
+    is_last = type(x) is ndarray and axis in (-1, x.ndim - 1) and x.flags.c_contiguous
+    return is_last and has_short_rows(x.shape)
+
+
+def _add_up(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    if type(axis) is not int or x.dtype.char not in "fd" or not _is_short_axis(x, axis):
+        return _reduce_by_adding(x, axis, None, None, keepdims)
+    # The same additions in the same order as NumPy's, which would make a call for every row.
+    total = x[..., 0] + 0.0
+    for k in range(1, x.shape[-1]):
+        total += x[..., k]
+    return total[..., None] if keepdims else total
+
+
 def _sum_rule(g: Any, y: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return spread(_kept(g, x.shape, axis, keepdims), x.shape)
+    return spread(g if axis is None else _kept(g, x.shape, axis, keepdims), x.shape)
 
 
 def _extremum_rule(g: Any, y: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    chosen = (x == _kept(y, x.shape, axis, keepdims)) | (x != x)
+    chosen = x == _kept(y, x.shape, axis, keepdims)
+    if not isinstance(x, ArrayNode) and np.count_nonzero(chosen) == y.size and not has_nan(y):
+        return np.where(chosen, _kept(g, x.shape, axis, keepdims), 0)  # there are no ties
+    chosen = chosen | (x != x)
     ties = np.add.reduce(chosen, axis, g.dtype, keepdims=True)
     return np.where(chosen, _kept(g, x.shape, axis, keepdims) / ties, 0)
 
@@ -69,8 +91,7 @@ def _prod_rule(g: Any, y: Any, x: Any, axis: Any = None, keepdims: bool = False)
 
 
 def _reduction(function: Any, ufunc: Any, *rules: Rule, aliases: tuple[Any, ...] = ()) -> Operator:
-    def forward(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-        return ufunc.reduce(x, axis, None, None, keepdims)
+    forward = _add_up if ufunc is np.add else partial(ufunc.reduce, axis=None)
 
     def infer(x: Node, axis: Any = None, keepdims: bool = False) -> tuple[Shape, Any]:
         axes = axes_of(len(x.shape), axis)
@@ -101,7 +122,7 @@ def _reduction(function: Any, ufunc: Any, *rules: Rule, aliases: tuple[Any, ...]
         params: dict[str, Any] = {"keepdims": True} if keepdims else {}
         if axis is not None:
             params["axis"] = axis if type(axis) is int else axes_of(a.ndim, axis)
-        result = call(operator, a, **params)
+        result = apply(operator, (a,), params) if isinstance(a, ArrayNode) else forward(a, **params)
         if dtype is not None:
             result = cast(result, dtype)
         return result if initial is None else ufunc(result, cast(initial, result.dtype))

@@ -6,18 +6,19 @@ from typing import Any
 import numpy as np
 
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import INTERCEPTS, arr, implements, sample
+from lazyad.ops.declare import arr, implements, sample
 from lazyad.ops.reductions import FOLDS, MASK, as_rows, axes_of
 
 _SAMPLES = [sample(arr(3, 4)), sample(arr(2, 3, 4), (0, -1), keepdims=True)]
 _SAMPLES += [sample(arr(3, 4), axis=1, where=MASK)]
 _GAPS = [sample(arr(3, 4, domain="gaps"), 1)]
+_sum = FOLDS[np.add, "reduce"]
 
 
 def _count(a: Any, axis: Any, keepdims: bool, where: Any) -> Any:
     if where is not True:
         return np.sum(np.broadcast_to(where, a.shape), axis, keepdims=keepdims)
-    return a.size if axis is None else prod(a.shape[k] for k in axes_of(a.ndim, axis))
+    return prod(a.shape) if axis is None else prod(a.shape[k] for k in axes_of(a.ndim, axis))
 
 
 def _divided(total: Any, count: Any) -> Any:
@@ -33,9 +34,7 @@ def mean(
     a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
 ) -> Any:
     if dtype is None and where is True and a.dtype.char in "fd":
-        return INTERCEPTS[np.sum].function(a, axis, keepdims=keepdims) / _count(
-            a, axis, keepdims, where
-        )
+        return _sum(a, axis, None, None, keepdims) / _count(a, axis, keepdims, where)
     if dtype is None and a.dtype == np.float16:
         return cast(mean(a, axis, np.float32, keepdims=keepdims, where=where), np.float16)
     if dtype is None and a.dtype.kind in "biu":

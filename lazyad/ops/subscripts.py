@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from lazyad.graph.arrays import PYTHON_NUMBERS
-from lazyad.graph.handles import ArrayNode, is_scalar
+from lazyad.graph.handles import ArrayNode, CachedNode, is_scalar
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import apply, read
 from lazyad.ops.aliasing import View, node_of, overwrite, view_of, write
@@ -109,9 +109,13 @@ def _is_one_boolean(index: Any) -> bool:
 
 def subscript(x: Any, index: Any) -> Any:
     """Return `x[index]`, also for a plain `x` and an index that holds nodes."""
+    if type(index) is int:
+        if type(x) is CachedNode and len(x.node.shape or ()) == 1:  # an element, which is a copy
+            return apply(GETITEM, (x,), {"index": (index,)})
+        return view_of(GETITEM, x, (), {"index": (index,)})
     if type(index) not in _PLAIN and _is_one_boolean(index):
         return subscript(x[None], np.reshape(index, 1))
-    static, arrays = ((index,), ()) if type(index) is int else parse_index(x, index)
+    static, arrays = parse_index(x, index)
     if not arrays or (isinstance(x, ArrayNode) and all(map(_is_integer, arrays))):
         return view_of(GETITEM, x, arrays, {"index": static})
     return apply(GETITEM, (x, *arrays), {"index": static})

@@ -1,6 +1,7 @@
 """Ops that rearrange an array without copying it."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from operator import index as as_int
 from typing import Any
@@ -10,7 +11,9 @@ from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from lazyad.graph.arrays import Shape, stand_in
+from lazyad.graph.gradients import Structured, zeros_for
 from lazyad.graph.handles import ArrayNode
+from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Method
 from lazyad.graph.record import call
 from lazyad.ops.aliasing import layout_of, view_of
@@ -24,7 +27,8 @@ from lazyad.ops.declare import (
 )
 from lazyad.ops.indexing import ARRAY, Scattered
 
-_CHEAPER_TO_FILL = 2048
+_CHEAPER_TO_FILL = 8192
+_SHORT_ROW, _MANY_ROWS = 4, 256
 
 
 def _transpose(x: Any, *, axes: tuple[int, ...]) -> Any:
@@ -39,9 +43,25 @@ def _diagonal(x: Any, *, offset: int, writeable: bool) -> Any:
     return np.einsum("...ii->...i", x) if writeable else x.diagonal(offset, -2, -1)
 
 
-def _diagonal_rule(g: Any, y: Any, x: Any, *, offset: int, writeable: bool) -> Scattered:
-    steps = np.arange(g.shape[-1])
-    return Scattered(g, (steps + max(-offset, 0), steps + max(offset, 0)), (..., ARRAY, ARRAY))
+class _OnDiagonal(Structured):
+    """A gradient that is zero off one diagonal."""
+
+    __slots__ = ("grad", "offset")
+
+    def __init__(self, grad: Any, offset: int) -> None:
+        self.grad, self.offset = grad, offset
+
+    def add_to(self, total: Any, target: Node, owned: bool, grad_owned: bool) -> Any:
+        grad, row, column = self.grad, max(-self.offset, 0), max(self.offset, 0)
+        if total is None and type(grad) is ndarray and grad.size:
+            total, (*batch, m, n) = zeros_for(target), target.shape
+            total.reshape(*batch, m * n)[..., row * n + column :: n + 1][..., : grad.shape[-1]] = (
+                grad
+            )
+            return total
+        steps = np.arange(grad.shape[-1])
+        scattered = Scattered(grad, (steps + row, steps + column), (..., ARRAY, ARRAY))
+        return scattered.add_to(total, target, owned, grad_owned)
 
 
 def _inverse(axes: Sequence[int]) -> list[int]:
@@ -55,20 +75,36 @@ def _view(function: Any, forward: Any, rule: Any) -> Any:
 TRANSPOSE = _view(np.transpose, _transpose, lambda g, y, x, axes: g.transpose(_inverse(axes)))
 RESHAPE = _view(np.reshape, _reshape, lambda g, y, x, shape: g.reshape(x.shape))
 BROADCAST = _view(np.broadcast_to, np.broadcast_to, lambda g, y, x, shape: g)
-DIAGONAL = _view(np.diagonal, _diagonal, _diagonal_rule)
+DIAGONAL = _view(np.diagonal, _diagonal, lambda g, y, x, offset, writeable: _OnDiagonal(g, offset))
 COPY = broadcasting(np.copy, lambda g, y, x, order: g, trait=Method, gives_array=True)
 
 
 def as_shape(shape: Any) -> Shape:
-    return tuple(map(as_int, shape)) if np.iterable(shape) else (as_int(shape),)
+    return (
+        tuple(map(as_int, shape))
+        if type(shape) is tuple or np.iterable(shape)
+        else (as_int(shape),)
+    )
+
+
+def has_short_rows(shape: Shape) -> bool:
+    """Tell whether NumPy is quicker column by column: its cost per row is that of many elements."""
+    return len(shape) > 1 and 1 < shape[-1] <= _SHORT_ROW and prod(shape) >= _MANY_ROWS * shape[-1]
 
 
 def spread(g: Any, shape: Shape) -> Any:
     """Broadcast a gradient; np.broadcast_to costs more than filling a small array."""
-    if (type(g) is not ndarray and not isinstance(g, np.generic)) or prod(shape) > _CHEAPER_TO_FILL:
+    if isinstance(g, ArrayNode):
+        return view_of(BROADCAST, g, (), {"shape": shape})
+    is_by_columns = g.size > 1 and g.shape[-1] == 1 and has_short_rows(shape)
+    if prod(shape) > _CHEAPER_TO_FILL and not is_by_columns:
         return np.broadcast_to(g, shape)
     result = np.empty(shape, g.dtype)
-    result[...] = g
+    if is_by_columns:
+        for k in range(shape[-1]):
+            result[..., k] = g[..., 0]
+    else:
+        result[...] = g
     return result
 
 
@@ -99,8 +135,13 @@ def matrix_transpose(x: Any, /) -> Any:
 
 @implements(np.moveaxis, samples=[sample(arr(2, 3, 4), (0, 1), (-1, 0))])
 def moveaxis(a: Any, source: Any, destination: Any) -> Any:
-    labelled = stand_in(tuple(range(a.ndim)), bool)
-    return transpose(a, np.moveaxis(labelled, source, destination).shape)
+    ends = [k if type(k) is int else as_shape(k) for k in (source, destination)]
+    return view_of(TRANSPOSE, a, (), {"axes": _moved_order(len(a.shape), *ends)})
+
+
+@lru_cache(maxsize=256)
+def _moved_order(ndim: int, source: Any, destination: Any) -> Shape:
+    return np.moveaxis(stand_in(tuple(range(ndim)), bool), source, destination).shape  # type: ignore[no-any-return]
 
 
 def _is_fortran(a: Any, order: str) -> bool:
@@ -175,9 +216,9 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
 
 @implements(np.diagonal, samples=[sample(arr(3, 4), 1), sample(arr(2, 3, 4), -1, -2, 0)])
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    if a.ndim < 2:
+    if (ndim := len(a.shape)) < 2:
         raise ValueError("diag requires an array of at least two dimensions")
-    if (axis1 % a.ndim, axis2 % a.ndim) != (a.ndim - 2, a.ndim - 1):
+    if (axis1, axis2) not in ((-2, -1), (ndim - 2, ndim - 1)):
         a = moveaxis(a, (axis1, axis2), (-2, -1))
     return view_of(DIAGONAL, a, (), {"offset": as_int(offset), "writeable": False})
 

@@ -1,6 +1,7 @@
 """A transform's array arguments, which become nodes without being copied."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -23,37 +24,37 @@ def as_value(data: Any) -> Any:
     return as_numeric(data, copy=False)
 
 
-class Loans:
+class Loans(list[tuple[Any, ArrayNode, Node]]):
     """The arrays that a call was given, and the nodes that stand for them."""
 
-    def __init__(self) -> None:
-        self.loans: list[tuple[Any, ArrayNode, Node]] = []
-
     def add(self, given: Any, array: Any) -> Any:
-        if isinstance(given, ndarray | ArrayNode):
-            self.loans.append((given, array, array.node))
+        if isinstance(given, (ndarray, ArrayNode)):
+            self.append((given, array, array.node))
         return array
 
     def written(self) -> list[ArrayNode]:
         """List the arrays that were written to, none of which may overlap another argument."""
-        found = [(given, array) for given, array, node in self.loans if array.node is not node]
-        for given, array in found:
-            for other, other_array, _ in self.loans:
-                if other_array is not array and np.shares_memory(
-                    layout_of(given), layout_of(other)
-                ):
-                    raise ReadOnlyError(
-                        located(
-                            "the function writes to an argument that overlaps another argument",
-                            "Pass a copy of one of them.",
-                        )
+        found = []
+        for given, array, node in self:
+            if array.node is node:
+                continue
+            found.append(array)
+            others = [other for other, other_array, _ in self if other_array is not array]
+            if any(np.shares_memory(layout_of(given), layout_of(other)) for other in others):
+                raise ReadOnlyError(
+                    located(
+                        "the function writes to an argument that overlaps another argument",
+                        "Pass a copy of one of them.",
                     )
-        return [array for _, array in found]
+                )
+        return found
 
     def end(self, results: Sequence[Any], since: int) -> None:
         """Copy whatever the graph of `results` has borrowed, since it outlives the call."""
+        if not any(map(isinstance, results, repeat(ArrayNode))):
+            return
         roots = [result.node for result in results if isinstance(result, ArrayNode)]
-        lent = [given for given, _, _ in self.loans if isinstance(given, ndarray)] if roots else []
+        lent = [given for given, _, _ in self if isinstance(given, ndarray)]
         for node in ancestors(roots, lambda node: node.serial > since) if lent else ():
             output = node.output
             if type(output) is ndarray and any(np.may_share_memory(output, a) for a in lent):

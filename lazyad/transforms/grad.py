@@ -7,6 +7,7 @@ from typing import Any
 
 from lazyad.errors import GradientMismatchError, located
 from lazyad.graph.arrays import type_name
+from lazyad.graph.collector import without_collection
 from lazyad.graph.ledger import ledger
 from lazyad.transforms.tape import Tape
 from lazyad.transforms.trees import unflatten
@@ -31,6 +32,7 @@ def value_and_grad(
     positions, several = as_positions(argnums)
 
     @wraps(fun)
+    @without_collection
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         tape = Tape(fun, positions, has_aux, list(args), kwargs)
         _check_scalar(tape)
@@ -38,9 +40,8 @@ def value_and_grad(
         if tape.outputs[0].sources & ledger.live:
             tape.keep(found)
         grads = unflatten(tape.input_outline, found)
-        return (tape.value(), tape.aux()) if has_aux else tape.value(), grads if several else grads[
-            0
-        ]
+        value = (tape.value(), tape.aux()) if has_aux else tape.value()
+        return value, grads if several else grads[0]
 
     return value_and_gradient
 

@@ -6,20 +6,23 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
+from numpy import generic, ndarray
 
 from lazyad.dispatch.scope import around
+from lazyad.graph.arrays import as_numeric
 from lazyad.graph.cache import refresh_all
+from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, as_gradient, is_scalar, require_inexact, wrap
 from lazyad.graph.ledger import Source, ledger, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.state import local
-from lazyad.graph.sweep import differentiated, sweep, zeros_for
+from lazyad.graph.sweep import differentiated, sweep
 from lazyad.ops.aliasing import node_of
 from lazyad.transforms.borrowing import ARRAY_TYPES, Loans, as_value, plain
 from lazyad.transforms.trees import flatten, tree_map, unflatten
 
 _WORTH_SKIPPING = 10_000
+_PLAIN_FLOATS = np.dtype(np.float64), np.dtype(np.float32)
 
 
 @cache
@@ -34,10 +37,10 @@ def _checked_positions(positions: Sequence[int], count: int) -> list[int]:
 
 def borrowed(data: Any, loans: Loans) -> Any:
     """Let a function use and overwrite an argument at no cost to the caller."""
+    if type(data) in ARRAY_TYPES and data.dtype.kind in "fiubc":
+        return loans.add(data, wrap(leaf(as_numeric(data, copy=False))))
     if type(data) is tuple:
         return tuple([borrowed(item, loans) for item in data])
-    if type(data) in ARRAY_TYPES and data.dtype.kind in "fiubc":
-        return loans.add(data, wrap(leaf(as_value(data))))
     if isinstance(data, ArrayNode):
         data.node.spare = False
         return loans.add(data, wrap(data.node))
@@ -45,6 +48,8 @@ def borrowed(data: Any, loans: Loans) -> Any:
 
 
 def _input(primal: Any, level: Source) -> Any:
+    if type(primal) is ndarray and primal.dtype in _PLAIN_FLOATS:
+        return wrap(leaf(primal, level, level.bit))
     array = differentiated(primal if isinstance(primal, ArrayNode) else as_value(primal), level)
     require_inexact(array.node.dtype, "an argument", "or leave it out of argnums")
     return array
@@ -52,7 +57,12 @@ def _input(primal: Any, level: Source) -> Any:
 
 def outside(item: Any) -> Any:
     """Return a result as a node if an outer node takes part in it, and else as a plain value."""
-    return item if isinstance(item, ArrayNode) and item.node.sources & ledger.live else plain(item)
+    if not isinstance(item, ArrayNode):
+        return item
+    node = item.node
+    if node.sources & ledger.live:
+        return item
+    return node.output if isinstance(node.output, generic) else plain(item)
 
 
 def _is_large(roots: Iterable[Node]) -> bool:
@@ -63,6 +73,7 @@ def _is_large(roots: Iterable[Node]) -> bool:
 
 class Tape:
     _aux: Any
+    inputs: list[Node]
 
     def __init__(
         self,
@@ -78,13 +89,16 @@ class Tape:
         before = state.lazy, state.allowed
         state.lazy, state.allowed = False, state.allowed | level.bit
         try:
-            primals, self.input_outline = flatten(tuple([args[k] for k in positions]))
-            arrays = [loans.add(primal, _input(primal, level)) for primal in primals]
-            self.inputs = [array.node for array in arrays]
-            chosen = dict(zip(positions, unflatten(self.input_outline, arrays)))
-            args = [
-                chosen[k] if k in chosen else borrowed(arg, loans) for k, arg in enumerate(args)
-            ]
+            primals, self.input_outline = flatten(tuple(map(args.__getitem__, positions)))
+            self.inputs, arrays = [], []
+            for primal in primals:
+                arrays.append(array := loans.add(primal, _input(primal, level)))
+                self.inputs.append(array.node)
+            for k, arg in enumerate(args if len(args) > len(positions) else ()):
+                if k not in positions:
+                    args[k] = borrowed(arg, loans)
+            for k, arg in zip(positions, unflatten(self.input_outline, arrays)):
+                args[k] = arg
             for name, arg in kwargs.items():
                 kwargs[name] = borrowed(arg, loans)
             with around(fun):
@@ -95,7 +109,7 @@ class Tape:
                     )
                 self.result, self._aux = result if has_aux else (result, None)
                 self._leaves, self.output_outline = flatten(self.result)
-                self.outputs = [node_of(item) for item in self._leaves]
+                self.outputs = [*map(node_of, self._leaves)]
                 if has_aux:
                     self._aux = tree_map(_settled, self._aux)
             loans.written()
@@ -104,9 +118,9 @@ class Tape:
             level.close()
 
     def value(self) -> Any:
-        found = unflatten(self.output_outline, [outside(item) for item in self._leaves])
-        self.keep(found)
-        return found
+        found = [*map(outside, self._leaves)]
+        self._loans.end(found, self._started)
+        return unflatten(self.output_outline, found)
 
     def aux(self) -> Any:
         found = tree_map(outside, self._aux)
@@ -122,14 +136,18 @@ class Tape:
 
     def pull(self, cotangents: Sequence[Any]) -> list[Any]:
         """Return the gradient at each input, given one, or None, at each output."""
-        state, seeds, sources = local.state, dict[Node, Any](), 0
+        seeds: dict[Node, Any] = {}
+        state, sources, is_plain = local.state, 0, True
         for root, seed in zip(self.outputs, cotangents, strict=True):
             if seed is not None and root.active & self._level.bit:
-                seed = as_gradient(seed, root, "a cotangent")
+                if type(seed) is not root.dtype.type or root.shape:
+                    seed = as_gradient(seed, root, "a cotangent")
                 seeds[root] = seeds[root] + seed if root in seeds else seed
-                sources |= root.sources | (seed.node.sources if isinstance(seed, ArrayNode) else 0)
+                sources |= root.sources
+                if isinstance(seed, ArrayNode):
+                    sources, is_plain = sources | seed.node.sources, False
         if not sources & ledger.live:
-            seeds = {root: plain(seed) for root, seed in seeds.items()}
+            seeds = seeds if is_plain else {root: plain(seed) for root, seed in seeds.items()}
             return self._gradients(sweep(seeds, self._level.bit, stop_at=set(self.inputs)))
         for root in seeds:
             if state.scope is None or root.sources & ledger.exposed or not root.computed:
@@ -152,7 +170,7 @@ class Tape:
         grads = []
         for node in self.inputs:
             grad = found[node] if node in found else zeros_for(node)
-            if is_scalar(node):
+            if not node.shape and is_scalar(node):
                 grad = grad[()]
             elif type(grad) is not ndarray:
                 grad = np.copy(grad)  # a rule may pass on a view, or one array to two inputs

@@ -9,8 +9,9 @@ import numpy as np
 from numpy import generic, ndarray
 from numpy.random import bit_generator
 
-from lazyad.compiler.plan import Plan, no_collection
+from lazyad.compiler.plan import Plan
 from lazyad.dispatch.scope import around
+from lazyad.graph.collector import without_collection
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source, ledger, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
@@ -121,7 +122,7 @@ class _Trace:
         return ancestors(filter(varies, [*self.outputs, *self.scope.guards]), varies)
 
 
-@no_collection()
+@without_collection
 def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
     watch = Watch(function, arguments.static_objects())
     trace = _Trace(function, arguments)

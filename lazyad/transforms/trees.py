@@ -4,10 +4,13 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from numpy import ndarray
+from numpy import float64, ndarray
+
+from lazyad.graph.handles import CachedNode
 
 #: None for a leaf; else the container's type, its keys or field names, and its children's outlines.
 Outline = tuple[Any, Any, tuple[Any, ...]] | None
+_ARRAYS = frozenset({ndarray, CachedNode, float, float64})
 
 
 def _children(tree: Any) -> tuple[Any, Sequence[Any]] | None:
@@ -18,7 +21,7 @@ def _children(tree: Any) -> tuple[Any, Sequence[Any]] | None:
         return tuple(tree), list(tree.values())
     if tree is None:
         return None, ()
-    if dataclasses.is_dataclass(kind):
+    if hasattr(kind, "__dataclass_fields__"):
         names = [field.name for field in dataclasses.fields(kind) if hasattr(tree, field.name)]
         names += [name for name in getattr(tree, "__dict__", ()) if name not in names]
         return tuple(names), [getattr(tree, name) for name in names]
@@ -26,12 +29,16 @@ def _children(tree: Any) -> tuple[Any, Sequence[Any]] | None:
 
 
 def flatten(tree: Any) -> tuple[list[Any], Outline]:
+    if type(tree) in _ARRAYS:
+        return [tree], None
+    if type(tree) is tuple and _ARRAYS.issuperset(map(type, tree)):
+        return list(tree), (tuple, None, (None,) * len(tree))
     leaves: list[Any] = []
     return leaves, _outline(tree, leaves)
 
 
 def _outline(tree: Any, leaves: list[Any]) -> Outline:
-    found = None if type(tree) is ndarray else _children(tree)
+    found = None if type(tree) in _ARRAYS else _children(tree)
     if found is None:
         leaves.append(tree)
         return None
@@ -39,6 +46,10 @@ def _outline(tree: Any, leaves: list[Any]) -> Outline:
 
 
 def unflatten(outline: Outline, leaves: Sequence[Any]) -> Any:
+    if outline is None:
+        return leaves[0]
+    if outline[0] is tuple and not any(outline[2]):
+        return tuple(leaves)
     return _build(outline, iter(leaves))
 
 
