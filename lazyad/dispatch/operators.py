@@ -7,7 +7,7 @@ import numpy as np
 
 from lazyad.dispatch.protocols import SEQUENCES, store
 from lazyad.graph.handles import ArrayNode, LeafNode, PythonFloat, extends, is_scalar
-from lazyad.graph.record import apply
+from lazyad.graph.record import Binary, apply, binary_method
 from lazyad.ops.aliasing import View
 from lazyad.ops.declare import UFUNCS
 from lazyad.ops.joining import as_array
@@ -15,7 +15,7 @@ from lazyad.ops.products import sparse_product
 from lazyad.ops.python_floats import ARITHMETIC
 from lazyad.ops.subscripts import assign, subscript
 
-Binary = Callable[[Any, Any], Any]
+_COMMONEST = np.add, np.subtract, np.multiply, np.divide, np.power, np.matmul
 _PYTHON_REALS = frozenset({PythonFloat, float, int, bool})
 _ARITHMETIC = {
     "add": np.add,
@@ -52,7 +52,11 @@ def _binary(ufunc: Any) -> tuple[Binary, Binary]:
     def right(self: Any, other: Any) -> Any:
         return apply(operator, (as_array(other) if type(other) in SEQUENCES else other, self))
 
-    return left, right
+    if ufunc not in _COMMONEST:
+        return left, right
+    return binary_method(operator, left, reflected=False), binary_method(
+        operator, right, reflected=True
+    )
 
 
 def _in_place(name: str, ufunc: Any) -> Binary:
@@ -81,13 +85,11 @@ def _between_floats(ufunc: Any) -> tuple[Binary, Binary]:
 
 
 def _or_sparse(matmul: Binary) -> Binary:
-    def product(x: Any, a: Any) -> Any:
-        if isinstance(a, ArrayNode):
-            return apply(operator, (x, a))
-        return sparse_product(a.T, x.T).T if hasattr(a, "tocoo") else matmul(x, a)
-
-    operator = UFUNCS[np.matmul]
-    return product
+    return lambda x, a: (
+        sparse_product(a.T, x.T).T
+        if not isinstance(a, ArrayNode) and hasattr(a, "tocoo")
+        else matmul(x, a)
+    )
 
 
 def _unary(operator: Any) -> Callable[[Any], Any]:

@@ -164,14 +164,14 @@ if hasattr(os, "register_at_fork"):
 class Entered(ContextDecorator):
     """A scope around code whose global names are `namespace`."""
 
-    def __init__(self, namespace: Namespace) -> None:
-        self.namespace = namespace
+    def __init__(self, namespace: Namespace, *, prunes: bool = False) -> None:
+        self.namespace, self.prunes = namespace, prunes
         self.outer: list[Scope | None] = []
 
     def __enter__(self) -> None:
         state, namespace = local.state, self.namespace
         self.outer.append(state.scope)
-        state.scope = state.scope or Scope()
+        state.scope = state.scope or Scope(prunes=self.prunes)
         if is_installed(namespace.get("__file__") or ""):
             if package_of(namespace) in ("numpy", "lazyad"):
                 namespace = {}
@@ -200,7 +200,7 @@ def innermost(function: Any) -> Any:
 
 def around(function: Callable[..., Any]) -> Entered:
     """Return the scope in which a transform runs `function`."""
-    return Entered(getattr(innermost(function), "__globals__", {}))
+    return Entered(getattr(innermost(function), "__globals__", {}), prunes=True)
 
 
 def trace() -> Entered:

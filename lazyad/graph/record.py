@@ -1,6 +1,6 @@
 """Recording a call as a node. This is the hot path of eager mode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
@@ -17,8 +17,10 @@ from lazyad.graph.handles import ArrayNode, CachedNode, PythonFloat, wrap
 from lazyad.graph.ledger import ledger, tick
 from lazyad.graph.nodes import NO_PARAMS, Node, describe, leaf
 from lazyad.graph.operators import Method, Operator
+from lazyad.graph.pruning import LARGE, prune
 from lazyad.graph.state import Scope, local
 
+Binary = Callable[[Any, Any], Any]
 _EXACT_DTYPES = frozenset(type(dtype(letter)) for letter in "?bBhHiIlLqQ")
 _CACHED_NUMBERS = frozenset({float, int})
 _stays = attrgetter("stays")
@@ -44,7 +46,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     values = []
     sources = active = 0
     for arg in args:
-        if isinstance(arg, ArrayNode):
+        if type(arg) is CachedNode or isinstance(arg, ArrayNode):
             parent = arg.node
             sources |= parent.sources
             active |= parent.active
@@ -118,7 +120,63 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     handle.node = node
     handle.layout = None
     node.handle = ref(handle)
+    if (
+        scope is not None
+        and scope.prunes
+        and (scope.watched or getattr(output, "size", 0) >= LARGE)
+    ):
+        prune(scope, node)
     return handle
+
+
+def binary_method(operator: Operator, general: Binary, *, reflected: bool) -> Binary:
+    """Return a method such as `__mul__`, which is `general` with a shortcut for the usual case.
+
+    That is an arithmetic ufunc of fresh nodes, with no guard in force, in eager mode.
+    """
+    forward = operator.forward
+
+    def method(self: Any, other: Any) -> Any:
+        if type(other) in _CACHED_NUMBERS and other:
+            second = _number(other)
+        elif isinstance(other, ArrayNode):
+            second = other.node
+        else:
+            return general(self, other)
+        first, state = self.node, local.state
+        scope, live = state.scope, ledger.live
+        if (
+            state.lazy
+            or first.output is None
+            or second.output is None
+            or (scope is not None and (scope.guards or scope.sealed))
+            or not (sources := (first.sources | second.sources) & live)
+            or sources & (ledger.exposed | ledger.guarded)
+            or (first.checked < ledger.last_change and first.sources)
+            or (second.checked < ledger.last_change and second.sources)
+        ):
+            return general(self, other)
+        if reflected:
+            first, second = second, first
+        node = Node()
+        node.operator, node.inputs, node.params = operator, (first, second), NO_PARAMS
+        try:
+            node.output = output = forward(first.output, second.output)
+        except Exception:
+            _guard_failure(node)
+            raise
+        node.shape, node.dtype = output.shape, output.dtype
+        node.guards, node.sources = (), sources
+        node.spare = first.spare = second.spare = False
+        node.serial = node.computed = node.checked = tick()
+        node.active = (first.active | second.active) & state.allowed & live
+        handle = CachedNode()
+        handle.node, handle.layout, node.handle = node, None, ref(handle)
+        if scope is not None and (scope.watched or output.size >= LARGE) and scope.prunes:
+            prune(scope, node)
+        return handle
+
+    return method
 
 
 def _bind(node: Node, scope: Scope | None) -> None:

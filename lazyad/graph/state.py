@@ -9,9 +9,9 @@ from typing import Any
 class Scope:
     """What a transform or trace() has seen, shared with the scopes nested in it."""
 
-    __slots__ = ("guards", "obstacle", "packages", "sealed")
+    __slots__ = ("guards", "obstacle", "packages", "prunes", "sealed", "watched")
 
-    def __init__(self, *, sealed: bool = False) -> None:
+    def __init__(self, *, sealed: bool = False, prunes: bool = False) -> None:
         #: The latest guard, which leads back to the earlier ones.
         self.guards: tuple[Any, ...] = ()
         #: What is recorded is for the compiler, and shares no guards with the graphs outside.
@@ -20,6 +20,10 @@ class Scope:
         self.obstacle: str | None = None
         #: Installed packages whose functions are being transformed, and so count as the user's.
         self.packages: set[str] = set()
+        #: It is a transform's, so nobody will look into its graph.
+        self.prunes = prunes
+        #: Large nodes whose caches only the user may still want.
+        self.watched: list[Any] = []
 
 
 class State:

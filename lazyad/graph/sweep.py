@@ -24,6 +24,7 @@ from lazyad.graph.handles import ArrayNode, as_gradient, wrap
 from lazyad.graph.ledger import Source
 from lazyad.graph.nodes import Node, leaf
 from lazyad.graph.operators import Broadcasted, Method, Operator
+from lazyad.graph.pruning import is_read
 from lazyad.graph.recomputing import Twins
 from lazyad.graph.record import apply, capture, unpack
 from lazyad.graph.state import local, modes
@@ -94,8 +95,10 @@ class _Sweep:
             if keep is not None and keep(node) and type(grad) is not tuple:
                 results[node] = _finished(grad, owned=False)
             operands = None
-            if operator.own_rules and operator.joint_rule is None:
-                parts, rules = None, operator.plain_rules if is_plain else operator.rules
+            if operator.own_rules and (
+                rules := operator.plain_rules if is_plain else operator.rules
+            ):
+                parts = None
             else:
                 if is_plain and not operator.own_rules:
                     self._commit(grad)
@@ -144,16 +147,12 @@ class _Sweep:
 
 
 def _cached(node: Node) -> list[Any]:
-    """List a node's output and then its inputs'."""
-    values = [node.output]
-    for parent in node.inputs:
-        # A partial op needs no values of the array that it reads or writes.
-        if parent.output is None and (len(values) > 1 or not node.operator.partial):
-            restore(parent)
-        values.append(parent.output)
-    if values[0] is None and not node.operator.partial:
-        restore(node)
-        values[0] = node.output
+    """List a node's output and then its inputs', or None for those that no rule reads."""
+    values: list[Any] = []
+    for item in node, *node.inputs:
+        if item.output is None and is_read(node, len(values)):
+            restore(item)
+        values.append(item.output)
     return values
 
 
@@ -188,6 +187,9 @@ def _finished(grad: Any, owned: bool) -> Any:
 def dense_gradients(node: Node, grad: Any) -> tuple[Any, ...]:
     """Apply one node's rule, and return what each input would receive."""
     wanted = [bool(parent.sources) and parent.dtype.kind in "fc" for parent in node.inputs]
+    for item in node, *node.inputs:
+        if item.output is None:
+            restore(item)
     values = [parent.output for parent in node.inputs]
     with np.errstate(all="ignore"):
         parts = input_gradients(node, wanted, _conjugated(grad), node.output, values)

@@ -69,7 +69,7 @@ def _is_array(item: Any) -> bool:
 class _Trace:
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
         self.arguments, self.loans, self.started = arguments, Loans(), tick()
-        self.scope, level = Scope(sealed=True), Source(may_share=False)
+        self.scope, level = Scope(sealed=True, prunes=True), Source(may_share=False)
         self.leaves = leaves = list(arguments.leaves)
         for k in arguments.traced:
             leaves[k] = self.loans.add(arguments.given[k], wrap(leaf(leaves[k], level)))

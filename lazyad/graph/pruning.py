@@ -1,0 +1,64 @@
+"""Inside a transform, a large cache is dropped once neither the user nor a rule can want it.
+
+Its memory then serves the next result, which is quicker than touching new pages.
+"""
+
+import dis
+from functools import cache
+from typing import Any
+
+from numpy import ndarray
+
+from lazyad.graph.handles import CachedNode
+from lazyad.graph.ledger import VARIABLES
+from lazyad.graph.nodes import Node
+from lazyad.graph.state import Scope
+
+#: In elements.
+LARGE = 1 << 14
+_MOST_WATCHED = 16
+
+
+@cache
+def _parameters_read(code: Any) -> list[bool]:
+    """Tell, for each positional parameter and then for `*args`, whether the code mentions it."""
+    names = set(code.co_cellvars)
+    for instruction in dis.get_instructions(code):
+        if "FAST" in instruction.opname:
+            found = instruction.argval
+            names.update(found if type(found) is tuple else [found])
+    rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :][:1]
+    return [
+        *(name in names for name in code.co_varnames[: code.co_argcount]),
+        bool(names & {*rest}),
+    ]
+
+
+def is_read(node: Node, operand: int) -> bool:
+    """Tell whether a node's gradient needs its output (0) or one of its inputs (from 1)."""
+    operator = node.operator
+    if not operator.own_rules or operator.joint_rule is not None:
+        return True
+    for parent, rule in zip(node.inputs, operator.rules, strict=False):
+        if parent.active and rule is not None:
+            flags = _parameters_read(rule.__code__)
+            if flags[min(operand + 1, len(flags) - 1)]:
+                return True
+    return False
+
+
+def prune(scope: Scope, node: Node) -> None:
+    """Take note of a new node. A trace for the compiler runs no rule on its caches."""
+    watched, is_differentiated = scope.watched, node.active and not scope.sealed
+    for operand, parent in enumerate(node.inputs, 1):
+        if is_differentiated and parent in watched and is_read(node, operand):
+            watched.remove(parent)
+    for old in watched[:]:
+        handle = old.handle()
+        if handle is None or (type(handle) is CachedNode and handle.node is not old):
+            old.output = None
+            watched.remove(old)
+    is_large = type(node.output) is ndarray and node.output.size >= LARGE
+    may_recompute = node.sources and node.operator.trusted and not node.active & VARIABLES
+    if is_large and may_recompute and not (is_differentiated and is_read(node, 0)):
+        watched[:] = [*watched[-_MOST_WATCHED:], node]
