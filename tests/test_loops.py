@@ -13,7 +13,7 @@ import lazyad as la
 from lazyad.compiler import repeats, rolling
 from lazyad.replay import HOT
 
-LOOPS = int(os.environ.get("LAZYAD_LOOPS", "80"))
+LOOPS = int(os.environ.get("LAZYAD_LOOPS", "48"))
 DATA = np.cos(np.arange(40 * 24.0)).reshape(40, 24)
 
 

@@ -10,7 +10,7 @@ from lazyad.graph.arrays import Shape
 ARENA, SCRATCH, CONSTANTS, FIRST_ARGUMENT = range(4)
 
 _CACHE_LINE = 64
-_ALIASING_BYTES = 1024
+ALIASING_BYTES = 1024
 
 
 class Buffer:
@@ -47,7 +47,7 @@ class Buffer:
             strides, step = [0] * len(self.shape), 1
             for axis in reversed(self.order or range(len(self.shape))):
                 # Rows a large power of two apart would compete for the same few cache sets.
-                if self.order and step * self.dtype.itemsize % _ALIASING_BYTES == 0:
+                if self.order and step * self.dtype.itemsize % ALIASING_BYTES == 0:
                     step += _CACHE_LINE // self.dtype.itemsize
                 strides[axis], step = step, step * self.shape[axis]
             self.steps = tuple(strides)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyad.compiler import affine
+from lazyad.compiler.buffers import ALIASING_BYTES
 from lazyad.compiler.symbols import NoLoweringError, Symbol, at, select, where
 from lazyad.compiler.tensors import BOOL, Program, Tensor
 from lazyad.graph.arrays import Shape
@@ -19,6 +20,7 @@ _SMALL_ORDER = 4
 #: BLAS takes the products whose operands outgrow the cache, and so need its blocking.
 _BLAS_BYTES = 1 << 21
 _BLAS_SIDE = 64
+_WORTH_PACKING = 256
 _INT = np.dtype(np.intc)
 Rows = list[list[Any]]
 
@@ -101,6 +103,11 @@ def _product(program: Program, a: Tensor, b: Tensor) -> Tensor:
         return _gemm(program, *(program.broadcast(x, batch + x.shape[-2:]) for x in (a, b)))
     if _is_transposed(b) and m > _SMALL_ORDER // 2 and min(n, k) > _SMALL_ORDER and n >= min(m, 16):
         b = program.copy(b, "packed")
+    # Rows that lie a page apart, or in the same cache set, are worth moving if they are read often.
+    if b.op == "input" and min(m, k) >= _WORTH_PACKING and not n * dtype.itemsize % ALIASING_BYTES:
+        b = program.copy(b, "packed")
+    if _is_transposed(a) and min(n, k) >= _WORTH_PACKING:
+        a = program.copy(a, "packed")
     shape = (*batch, m, k, n)
     terms = program.map("multiply", dtype, spread(a, [0, 1], shape), spread(b, [1, 2], shape))
     return program.reduce("add", terms, [rank + 1])

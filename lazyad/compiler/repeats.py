@@ -21,8 +21,10 @@ CONSTANT = -1
 _FEWEST_NODES = 1000
 _FEWEST_STEPS = 12
 _LONGEST_BODY = 20_000
-# Above this many elements per node, running a step takes longer than compiling it.
-_LARGEST_ARRAYS = 1 << 13
+# In elements per node. A loop copies some arrays that its steps, written out, would not; on larger
+# arrays that is worth it only if the trace is very long, and on the largest never.
+_SMALL_ARRAYS, _LARGEST_ARRAYS = 1 << 8, 1 << 13
+_VERY_LONG = 10_000
 _DEEPEST_MEMORY = 16  # steps
 _SPARE_BYTES = 1 << 20
 _MULTIPLES = (1, 2, 3, 4)
@@ -127,7 +129,7 @@ class Trace:
             skip = _FEWEST_NODES // 2
             for candidate in self._candidates(floor, probe):
                 body = self.nodes[candidate.start : candidate.start + candidate.period]
-                is_possible = all(map(is_lowered, body)) and _is_light(body)
+                is_possible = all(map(is_lowered, body)) and self._is_light(body)
                 if is_possible and (found := self._regular_part(candidate, probe)):
                     self.repeats.append(found)
                     yield found
@@ -136,6 +138,11 @@ class Trace:
                 # Each try costs as much as the run is long, so a long one gets only a few.
                 skip = max(skip, (candidate.stop - probe) // 2)
             probe += skip
+
+    def _is_light(self, body: Sequence[Node]) -> bool:
+        sizes = [_size(node.inputs[1] if node.operator.in_place else node) for node in body]
+        limit = _LARGEST_ARRAYS if len(self.nodes) >= _VERY_LONG else _SMALL_ARRAYS
+        return sum(sizes) <= limit * len(body)
 
     def _candidates(self, floor: int, probe: int) -> Iterator[Repeat]:
         """Yield the runs of repeating ops around a position, those with short bodies first."""
@@ -242,11 +249,6 @@ def _is_long(found: Repeat) -> bool:
 
 def _size(node: Node) -> int:
     return sum(map(prod, node.shape if type(node.shape) is list else [node.shape]))
-
-
-def _is_light(body: Sequence[Node]) -> bool:
-    sizes = [_size(node.inputs[1] if node.operator.in_place else node) for node in body]
-    return sum(sizes) <= _LARGEST_ARRAYS * len(body)
 
 
 def _match(text: str, start: int, period: int, most: int, direction: int) -> int:

@@ -206,13 +206,13 @@ def _locate(whole: Any, part: Any) -> _Place:
 def _read(base: ArrayNode, part: Any, *, element: bool = False) -> Any:
     if not part.size:
         return wrap(capture(part))
-    index, arrays, axes = _locate(base.layout, part)
+    core = part[(*(slice(None if stride else 1) for stride in part.strides), ...)]
+    index, arrays, axes = _locate(base.layout, core)
     x = apply(GETITEM, (base, *arrays), {"index": index if element or arrays else (*index, ...)})
     if axes != tuple(range(len(axes))):
         x = x.transpose(axes)
-    if x.shape == part.shape:
-        return x
-    return x.reshape(part.shape) if x.size == part.size else np.broadcast_to(x, part.shape)
+    x = x if x.shape == core.shape else x.reshape(core.shape)
+    return x if x.shape == part.shape else np.broadcast_to(wrap(node_of(x)), part.shape)
 
 
 def freeze(*arrays: Any) -> None:

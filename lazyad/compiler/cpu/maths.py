@@ -6,6 +6,7 @@ glibc's vector library where there is one, and else the C library, lane by lane.
 
 import threading
 from collections.abc import Callable, Sequence
+from decimal import Context, Decimal, localcontext
 from fractions import Fraction
 from functools import cache
 from math import factorial, inf, nan
@@ -51,18 +52,20 @@ def _polynomial(
     term: Callable[[int], Fraction], low: float, high: float, error: float
 ) -> list[float]:
     """Shorten a power series by Chebyshev economisation, while it stays within `error`."""
-    series = [term(k) for k in range(24)]
-    centre, radius = (Fraction(high) + Fraction(low)) / 2, (Fraction(high) - Fraction(low)) / 2
-    chebyshev = [[Fraction(1)], [-centre / radius, 1 / radius]]
-    while len(chebyshev) < len(series):
-        last, before = [*chebyshev[-1], Fraction(0)], [*chebyshev[-2], Fraction(0), Fraction(0)]
-        rows = zip([Fraction(0), *last], last, before, strict=False)
-        chebyshev.append([2 * (raised - centre * c) / radius - b for raised, c, b in rows])
-    spent = Fraction(0)
-    while (spent := spent + abs(weight := series[-1] / chebyshev[len(series) - 1][-1])) < error:
-        series = [c - weight * t for c, t in zip(series, chebyshev[len(series) - 1], strict=True)][
-            :-1
-        ]
+    with localcontext(Context(prec=60)):
+        series = [Decimal(c.numerator) / c.denominator for c in map(term, range(24))]
+        centre, radius = (Decimal(high) + Decimal(low)) / 2, (Decimal(high) - Decimal(low)) / 2
+        zero = spent = Decimal(0)
+        chebyshev = [[Decimal(1)], [-centre / radius, 1 / radius]]
+        while len(chebyshev) < len(series):
+            last, before = [*chebyshev[-1], zero], [*chebyshev[-2], zero, zero]
+            rows = zip([zero, *last], last, before, strict=False)
+            chebyshev.append([2 * (raised - centre * c) / radius - b for raised, c, b in rows])
+        for highest in reversed(chebyshev):
+            weight = series[-1] / highest[-1]
+            if (spent := spent + abs(weight)) >= error:
+                break
+            series = [c - weight * t for c, t in zip(series[:-1], highest, strict=False)]
     return [float(c) for c in series]
 
 
