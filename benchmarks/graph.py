@@ -7,9 +7,11 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from functools import partial
 
 import numpy as np
 from timing import microseconds
+from workloads import predator_prey
 
 import lazyad as la
 
@@ -123,6 +125,20 @@ def fill():
         )
 
 
+def first_call():
+    """The first jit call on a loop of 1,000 and of 10,000 Runge-Kutta steps."""
+    eager = la.value_and_grad(partial(predator_prey, np), (0, 1))
+    la.jit(np.negative)(1.0)
+    for steps in 1000, 10_000:
+        args, marks = (np.ones(4), np.ones(2) + 0.1, rng.random((steps, 2))), [time.perf_counter()]
+        for step in eager, la.jit(eager):
+            step(*args)
+            marks.append(time.perf_counter())
+        print(
+            "  {:6} steps: eager {:.2f} s, first jit call {:.2f} s".format(steps, *np.diff(marks))
+        )
+
+
 def watch():
     """A jitted logistic gradient on 40 MB of data, by how the function gets that data."""
     data, w = rng.normal(size=(100_000, 50)), rng.normal(size=50) / 10
@@ -150,7 +166,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--fill"]:
         fill_once(sys.argv[2], int(sys.argv[3]))
     else:
-        for section in trace_product, chain, training, fill, watch:
+        for section in trace_product, chain, training, fill, first_call, watch:
             if section.__name__ in sys.argv[1:] or len(sys.argv) == 1:
                 print(section.__doc__, flush=True)
                 section()

@@ -8,12 +8,13 @@ from weakref import ref
 
 import numpy as np
 from multipledispatch import Dispatcher
-from numpy import asarray, ndarray
+from numpy import asarray, generic, ndarray
 
 from lazyad.errors import GradientMismatchError, MissingRuleError, UncompiledWarning, located
 from lazyad.extending import node_behind
 from lazyad.graph.arrays import AbstractNode, detached
 from lazyad.graph.cache import Run, cached_output, may_be_stale, refresh_all, restore
+from lazyad.graph.collector import without_collection
 from lazyad.graph.errstate import errors_are_raised
 from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, as_gradient, extends, wrap
@@ -22,13 +23,15 @@ from lazyad.graph.ledger import VARIABLES, Source, ledger, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import read
-from lazyad.graph.state import Scope, modes
+from lazyad.graph.state import Scope, local, modes
 from lazyad.graph.sweep import sweep
 from lazyad.ops.aliasing import node_of
 from lazyad.transforms.limits import LARGEST_GRAPH
 
 #: How many times a graph is recomputed eagerly before it is compiled.
 HOT = 8
+# A long graph has loops, and compiling those costs only a few eager passes.
+_LONG, _HOT_IF_LONG = 10_000, 2
 # What a plan computes besides the root: nothing, the gradient of a scalar, or that for any seed.
 _VALUE, _GRADIENT, _SEEDED = range(3)
 
@@ -46,6 +49,7 @@ def _gradients(root: Node, order: Sequence[Node], seed: Any, **options: Any) -> 
 class _Compiled:
     """A plan for the part of a graph that depends on the leaves which have been changing."""
 
+    @without_collection
     def __init__(self, root: Node, moving: Sequence[Node], kind: int) -> None:
         from lazyad.compiler.plan import Plan
 
@@ -126,6 +130,7 @@ class Replay:
     def __init__(self, order: Sequence[Node]) -> None:
         self.leaves = [node for node in order if not node.inputs]
         self.size = len(order)
+        self.hot = HOT if self.size < _LONG else _HOT_IF_LONG
         self.moving: list[Node] = []
         self.still = self.leaves
         self.last_replay = self.eager_replays = 0
@@ -146,7 +151,7 @@ class Replay:
         self.last_replay, self.expects_backward = tick(), False
 
     def _plan(self, root: Node, kind: int) -> _Compiled | None:
-        if self.eager_replays < HOT or errors_are_raised():
+        if self.eager_replays < self.hot or errors_are_raised():
             return None
         for node in self.still:
             if node.computed > self.last_replay:
@@ -229,6 +234,8 @@ _forward = Dispatcher("forward")
 def _forward_node(n: Any) -> Any:
     root = node_behind(n)
     _replay(root)
+    if not local.state.scope and isinstance(root.output, generic) and not may_be_stale(root):
+        return root.output
     return detached(read(n) if isinstance(n, ArrayNode) else cached_output(root))
 
 

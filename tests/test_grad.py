@@ -1,5 +1,6 @@
 """grad and value_and_grad, and derivatives at awkward points."""
 
+import tracemalloc
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -148,3 +149,36 @@ def test_equal_eigenvalues_refuse_a_gradient_through_the_vectors(mode):
     step(np.diag([1.0, 2.0]))
     with pytest.raises(np.linalg.LinAlgError, match="equal"):
         step(np.eye(2))
+
+
+def test_large_intermediates_that_no_rule_reads_are_let_go():
+    def smoothed(u):
+        for _ in range(50):
+            u = u + 0.1 * (np.roll(u, 1) - u)
+        return np.max(u + 1.0)
+
+    u = np.linspace(0, 1, 100_000) ** 2
+    tracemalloc.start()
+    grad = la.grad(smoothed)(u)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 80 * u.nbytes  # its 200 intermediates would take twice that and more
+    np.testing.assert_allclose(grad[-2:], [50 * 0.1 * 0.9**49, 0.9**50])
+    np.testing.assert_allclose(grad.sum(), 1)
+
+
+def test_a_users_rule_runs_once_even_if_a_nan_has_to_be_absorbed():
+    calls = []
+
+    def double(x):
+        return 2 * x
+
+    la.gradient.register(double)(lambda g, y, x: (calls.append(g.copy()) or 2 * g,))
+
+    def f(x):
+        y = la.register(double, x)
+        return np.sum(np.where(y > 0, np.sqrt(y), 0))
+
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(la.grad(f)(np.array([-1.0, 2.0])), [0, 0.5])
+    np.testing.assert_allclose(calls, [[0, 0.25]])

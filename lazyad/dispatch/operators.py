@@ -1,6 +1,7 @@
 """Python's operators, which skip NumPy's dispatch and record their ufunc directly."""
 
 from collections.abc import Callable
+from operator import add, mul, sub, truediv
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,13 @@ from lazyad.ops.products import sparse_product
 from lazyad.ops.python_floats import ARITHMETIC
 from lazyad.ops.subscripts import assign, subscript
 
-_COMMONEST = np.add, np.subtract, np.multiply, np.divide, np.power, np.matmul
+_COMMONEST: dict[Any, Binary] = {
+    np.add: add,
+    np.subtract: sub,
+    np.multiply: mul,
+    np.divide: truediv,
+}
+_COMMONEST |= {np.power: np.power, np.matmul: np.matmul}
 _PYTHON_REALS = frozenset({PythonFloat, float, int, bool})
 _ARITHMETIC = {
     "add": np.add,
@@ -54,8 +61,9 @@ def _binary(ufunc: Any) -> tuple[Binary, Binary]:
 
     if ufunc not in _COMMONEST:
         return left, right
-    return binary_method(operator, left, reflected=False), binary_method(
-        operator, right, reflected=True
+    on_scalar = _COMMONEST[ufunc]
+    return binary_method(operator, on_scalar, left, False), binary_method(
+        operator, on_scalar, right, True
     )
 
 

@@ -25,6 +25,7 @@ from lazyad.graph.state import Scope, local
 from lazyad.ops.declare import INTERCEPTS, UFUNCS
 
 Namespace = dict[str, Any]
+_UNSEEN, _NO_LOAD = (-1, ()), ("", False)
 
 
 def package_of(namespace: Namespace) -> str:
@@ -37,17 +38,18 @@ def _switch(module: ModuleType, name: str) -> property:
     always = FOR_USERS.get(module, {}).get(name)
     at_calls = AT_CALLS.get(name) or at_call(original)
 
-    def get(_: ModuleType) -> Any:
+    def get(module: ModuleType) -> Any:
         scope, current = local.state.scope, contents[name]
         if scope is None or current is not original:
             return current
         frame = _getframe(1)
-        code, is_library, loads = examined.get(id(frame.f_code)) or examine(frame.f_code)
+        code = frame.f_code  # each read of this raises an audit event
+        _, is_library, loads = examined.get(id(code)) or examine(code)
         if is_library and not (scope.packages and package_of(frame.f_globals) in scope.packages):
             return original
         if not loads:
             loads |= find_loads(code)
-        loaded, is_called = loads.get(frame.f_lasti, ("", False))
+        loaded, is_called = loads.get(frame.f_lasti, _NO_LOAD)
         if loaded != name:  # the lookup comes from C code, which has no frame and needs real arrays
             return original
         return always or (at_calls if is_called else original)
@@ -103,11 +105,12 @@ class _Swaps:
             if self.module_count != len(sys.modules):
                 self._add_libraries()
                 self._find_user_modules()
-            for owner, name, replacement in self.wanted[len(self.made) :]:
-                self.made.append((owner, name, getattr(owner, name)))
+            made = self.made
+            for owner, name, replacement in self.wanted[len(made) :]:
+                made.append((owner, name, getattr(owner, name)))
                 setattr(owner, name, replacement)
             for other in (namespace, *self.user_modules):
-                size, names = self.imported.get(id(other), (-1, ()))
+                size, names = self.imported.get(id(other), _UNSEEN)
                 if names or size != len(other):
                     self._swap_imports(other)
 

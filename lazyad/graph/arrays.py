@@ -56,11 +56,11 @@ def same_bits(a: Any, b: Any) -> bool:
 
 
 def has_nan(value: Any) -> bool:
-    if type(value) is tuple:
-        return any(map(has_nan, value))
     if type(value) is ndarray:
         # argmax stops at the first NaN, and is the cheapest way to look for one.
         value = value.item(value.argmax()) if value.size else 0
+    elif type(value) is tuple:
+        return any(map(has_nan, value))
     return bool(value != value)
 
 

@@ -76,8 +76,8 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
     def grad(self, grad: Any) -> None:
         if grad is not None:
             grad = np.array(as_gradient(grad, self.node, "the gradient given"))
+        self.cleargrad()
         self.node.grad = grad
-        self.node.grad_var = self.held_gradient = None
 
     @property
     def grad_var(self) -> Any:
@@ -85,7 +85,8 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
         return self.node.grad_var and self.node.grad_var()
 
     def cleargrad(self) -> None:
-        self.grad = None
+        node = self.node
+        node.grad = node.grad_var = self.held_gradient = None
 
     def __reduce__(self) -> Any:
         raise UnsupportedError(located("a node cannot be pickled", "Store its .value instead."))
@@ -119,7 +120,11 @@ class LeafNode(ArrayNode):
     def assign(self, data: Any) -> None:
         """Replace the value with a copy of `data`, in the leaf's own dtype and layout."""
         node = self.node
-        new = as_numeric(data, copy=False)
+        new = (
+            data
+            if type(data) is ndarray and data.dtype is node.dtype
+            else as_numeric(data, copy=False)
+        )
         if new.shape != node.shape:
             raise ValueError(
                 located(
@@ -134,8 +139,11 @@ class LeafNode(ArrayNode):
                     "Convert it with astype, or make a new Variable.",
                 )
             )
-        snapshot = empty_like(node.output)
-        snapshot[...] = new
+        if new.strides == node.output.strides and new.dtype is node.dtype:
+            snapshot = new.copy("K")
+        else:
+            snapshot = empty_like(node.output)
+            snapshot[...] = new
         leaves.assign(node, snapshot, data)
 
     def __del__(self) -> None:

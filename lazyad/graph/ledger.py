@@ -21,11 +21,22 @@ tick = itertools.count(1).__next__
 
 
 class Ledger:
-    __slots__ = ("changed_at", "exposed", "guarded", "last_change", "live", "lock", "rules")
+    __slots__ = (
+        "changed_at",
+        "exposed",
+        "guarded",
+        "in_use",
+        "last_change",
+        "live",
+        "lock",
+        "rules",
+    )
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.last_change = 0
+        #: How many bits have an owner.
+        self.in_use = 0
         self.changed_at: dict[int, int] = {}
         #: All bits but those of transforms that have returned.
         self.live = -1
@@ -37,8 +48,8 @@ class Ledger:
         self.rules = 0
 
     def note_change(self, bit: int) -> int:
-        with self.lock:
-            self.changed_at[bit] = self.last_change = now = tick()
+        """Call this while holding the lock."""
+        self.changed_at[bit] = self.last_change = now = tick()
         return now
 
     def changed_since(self, moment: int, sources: int) -> bool:
@@ -62,15 +73,14 @@ class Source:
     """The ownership of a bit, which is recycled once no leaf holds this object."""
 
     __slots__ = ("bit",)
-    in_use = 0
 
     def __init__(self, *, may_share: bool) -> None:
         with ledger.lock:
-            if may_share and Source.in_use >= _OWN_BITS:
+            if may_share and ledger.in_use >= _OWN_BITS:
                 self.bit = _SHARED_BIT
                 return
             self.bit = heapq.heappop(_free_bits) if _free_bits else 1 << next(_new_positions)
-            Source.in_use += 1
+            ledger.in_use += 1
             ledger.live |= self.bit
 
     def close(self) -> None:
@@ -81,5 +91,5 @@ class Source:
     def __del__(self) -> None:
         if self.bit != _SHARED_BIT:
             with ledger.lock:
-                Source.in_use -= 1
+                ledger.in_use -= 1
                 heapq.heappush(_free_bits, self.bit)

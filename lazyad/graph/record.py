@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 from weakref import ref
 
-from numpy import dtype, generic
+from numpy import dtype, float64, generic, ndarray
 
 from lazyad.errors import user_location
 from lazyad.graph import guards
@@ -123,16 +123,19 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     if (
         scope is not None
         and scope.prunes
-        and (scope.watched or getattr(output, "size", 0) >= LARGE)
+        and (scope.watched or (type(output) is ndarray and output.size >= LARGE))
     ):
         prune(scope, node)
     return handle
 
 
-def binary_method(operator: Operator, general: Binary, *, reflected: bool) -> Binary:
+def binary_method(
+    operator: Operator, on_scalar: Binary, general: Binary, reflected: bool
+) -> Binary:
     """Return a method such as `__mul__`, which is `general` with a shortcut for the usual case.
 
     That is an arithmetic ufunc of fresh nodes, with no guard in force, in eager mode.
+    `on_scalar` gives the same bits, and is quicker if the first operand is a float64.
     """
     forward = operator.forward
 
@@ -161,7 +164,8 @@ def binary_method(operator: Operator, general: Binary, *, reflected: bool) -> Bi
         node = Node()
         node.operator, node.inputs, node.params = operator, (first, second), NO_PARAMS
         try:
-            node.output = output = forward(first.output, second.output)
+            a = first.output
+            node.output = output = (on_scalar if type(a) is float64 else forward)(a, second.output)
         except Exception:
             _guard_failure(node)
             raise

@@ -120,7 +120,8 @@ class _Sweep:
                 elif rule is None:
                     continue
                 else:
-                    operands = operands or (_as_nodes(node, twins) if on_nodes else _cached(node))
+                    if operands is None:
+                        operands = _as_nodes(node, twins) if on_nodes else _cached(node)
                     params = node.params
                     part = rule(grad, *operands, **params) if params else rule(grad, *operands)
                 if part is None:
@@ -148,11 +149,18 @@ class _Sweep:
 
 def _cached(node: Node) -> list[Any]:
     """List a node's output and then its inputs', or None for those that no rule reads."""
-    values: list[Any] = []
-    for item in node, *node.inputs:
-        if item.output is None and is_read(node, len(values)):
+    values = [node.output]
+    is_complete = values[0] is not None
+    for parent in node.inputs:
+        values.append(value := parent.output)
+        if value is None:
+            is_complete = False
+    if is_complete or (node.operator.partial and len(values) == 2):  # a plain read needs none
+        return values
+    for k, item in enumerate((node, *node.inputs)):
+        if item.output is None and is_read(node, k):
             restore(item)
-        values.append(item.output)
+        values[k] = item.output
     return values
 
 
