@@ -10,7 +10,7 @@ import tracemalloc
 from functools import partial
 
 import numpy as np
-from timing import microseconds
+from timing import microseconds, peak_kilobytes
 from workloads import predator_prey
 
 import lazyad as la
@@ -98,14 +98,12 @@ def fill_one_by_one(x):
 
 def fill_once(mode, n):
     """Print the time of a first call, and the growth of peak memory, in this new process."""
-    import resource
-
     step = la.grad(fill_one_by_one)
     step = la.jit(step) if mode == "jit" else step
     step(np.ones(300))
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, start = peak_kilobytes(), time.perf_counter()
     assert step(np.ones(n))[0] == 2
-    print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    print(time.perf_counter() - start, peak_kilobytes() - before)
 
 
 def fill():

@@ -1,8 +1,9 @@
-"""The timer that the benchmarks share."""
+"""The measures that the benchmarks share."""
 
 import gc
 import time
 import timeit
+from pathlib import Path
 
 
 def microseconds(call, seconds=0.1):
@@ -12,3 +13,8 @@ def microseconds(call, seconds=0.1):
     call()
     count = max(1, int(seconds / (time.perf_counter() - start)))
     return min(timeit.repeat(call, gc.enable, repeat=5, number=count)) / count * 1e6
+
+
+def peak_kilobytes():
+    """Return this process's peak of resident memory. getrusage would include its parent's."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

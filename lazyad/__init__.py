@@ -1,9 +1,10 @@
 """Automatic differentiation for the NumPy code that you already have."""
 
-from lazyad import dispatch, ops  # noqa: F401 - they give nodes their behaviour
+from lazyad import devices, dispatch, ops  # noqa: F401 - they give nodes their behaviour
 from lazyad.dispatch.scope import trace
 from lazyad.errors import (
     ConversionError,
+    DeviceError,
     EmptyNodeError,
     GradientMismatchError,
     GuardError,
@@ -34,6 +35,7 @@ __all__ = [
     "Broadcasted",
     "CachedNode",
     "ConversionError",
+    "DeviceError",
     "EmptyNodeError",
     "GradientMismatchError",
     "GuardError",

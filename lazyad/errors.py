@@ -69,6 +69,10 @@ class ConversionError(LazyadError, TypeError):
     """A value would leave the graph and lose its gradient."""
 
 
+class DeviceError(LazyadError, ValueError, RuntimeError):
+    """A device cannot be had, or a call has nodes on different ones."""
+
+
 class GuardError(LazyadError, RuntimeError):
     """A decision that Python took while the graph was built no longer holds."""
 

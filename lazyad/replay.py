@@ -12,9 +12,10 @@ from numpy import asarray, generic, ndarray
 
 from lazyad.errors import GradientMismatchError, MissingRuleError, UncompiledWarning, located
 from lazyad.extending import node_behind
-from lazyad.graph.arrays import AbstractNode, detached
+from lazyad.graph.arrays import AbstractNode, copied, detached
 from lazyad.graph.cache import Run, cached_output, may_be_stale, refresh_all, restore
 from lazyad.graph.collector import without_collection
+from lazyad.graph.devices import OnDevice
 from lazyad.graph.errstate import errors_are_raised
 from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, as_gradient, extends, wrap
@@ -26,6 +27,8 @@ from lazyad.graph.record import read
 from lazyad.graph.state import Scope, local, modes
 from lazyad.graph.sweep import sweep
 from lazyad.ops.aliasing import node_of
+from lazyad.ops.gradient_free import carries_gradient
+from lazyad.transforms.borrowing import plain
 from lazyad.transforms.limits import LARGEST_GRAPH
 
 #: How many times a graph is recomputed eagerly before it is compiled.
@@ -46,18 +49,29 @@ def _gradients(root: Node, order: Sequence[Node], seed: Any, **options: Any) -> 
     return {node: grad for node, grad in found.items() if node.variable or node.operator}
 
 
+def _laid_out(seed: Any, root: Node) -> Any:
+    """Return a seed in C order, on its root's device."""
+    if root.device is None:
+        return np.array(seed, order="C")
+    given = seed.node.output if isinstance(seed, ArrayNode) else np.array(seed, order="C")
+    return OnDevice(root.device, root.device.place(given, copy=True))
+
+
 class _Compiled:
     """A plan for the part of a graph that depends on the leaves which have been changing."""
 
     @without_collection
     def __init__(self, root: Node, moving: Sequence[Node], kind: int) -> None:
-        from lazyad.compiler.plan import Plan
+        from lazyad.compiler.plans import compile_plan
 
         order, scope = refresh_all(root), Scope(sealed=True)
         seeds: list[Node] = []
         grads: dict[Node, Any] = {}
         if kind != _VALUE:
-            seeds.append(leaf(np.ones(root.shape, root.dtype), Source(may_share=True)))
+            ones = np.ones(root.shape, root.dtype)
+            seeds.append(
+                leaf(_laid_out(ones, root) if kind == _SEEDED else ones, Source(may_share=True))
+            )
             with modes(scope=scope, lazy=False, allowed=0):
                 found = _gradients(root, order, wrap(seeds[0]), on_nodes=True)
                 grads = {variable: node_of(grad) for variable, grad in found.items()}
@@ -67,11 +81,10 @@ class _Compiled:
         self.variables = list(grads)
         self.settled_values = [node.output for node in settled]
         inputs = [*moving, *(seeds if kind == _SEEDED else ()), *settled]
-        examples = [asarray(node.output) for node in inputs]
-        self.settled_arrays = examples[len(inputs) - len(settled) :]
-        self.plan = Plan(
-            inputs, examples, outputs, [node for node in everything if node in varying]
-        )
+        self.settled_arrays = [
+            x if type(x) is OnDevice else asarray(x) for x in self.settled_values
+        ]
+        self.plan = compile_plan(inputs, outputs, [node for node in everything if node in varying])
         self.run = Run(inputs)
         for node in order:
             if node in varying and node.inputs and node is not root:
@@ -79,10 +92,14 @@ class _Compiled:
 
     def __call__(self, root: Node, values: list[Any]) -> list[Any] | None:
         """Replay, update the root's cache and return the gradients."""
-        results = self.plan(*values, *self.settled_arrays)
+        results: list[Any] | None = self.plan(*values, *self.settled_arrays)
         if results is None:
             return None
-        output = results[0] if type(root.output) is ndarray else type(root.output)(results[0][()])
+        output = results[0]
+        if root.device:
+            output = OnDevice(root.device, output, is_scalar=root.output.is_scalar)
+        elif type(root.output) is not ndarray:
+            output = type(root.output)(output[()])
         # The nodes in between are computed on demand, by NumPy, which may round differently. They
         # count as newer than the root, so that an eager backward pass recomputes it to match them.
         root.output, root.computed, root.spare = output, tick(), False
@@ -207,7 +224,7 @@ class Replay:
         if compiled is None:
             return None
         values = [node.output for node in self.moving]
-        grads = compiled(root, values if seed is None else [*values, np.array(seed, order="C")])
+        grads = compiled(root, values if seed is None else [*values, _laid_out(seed, root)])
         return None if grads is None else dict(zip(compiled.variables, grads, strict=True))
 
 
@@ -236,7 +253,7 @@ def _forward_node(n: Any) -> Any:
     _replay(root)
     if not local.state.scope and isinstance(root.output, generic) and not may_be_stale(root):
         return root.output
-    return detached(read(n) if isinstance(n, ArrayNode) else cached_output(root))
+    return detached(read(n, in_place=True) if isinstance(n, ArrayNode) else cached_output(root))
 
 
 @_forward.register(Operator, [object])
@@ -276,7 +293,9 @@ def backward(
     """
     root = node_behind(n)
     order = _replay(root)
-    seed = _seed(root, grad if create_graph or not isinstance(grad, ArrayNode) else asarray(grad))
+    if isinstance(grad, ArrayNode) and not create_graph:
+        grad = plain(grad) if grad.node.device and not carries_gradient(grad) else asarray(grad)
+    seed = _seed(root, grad)
     found = None
     if root.replay is not None and root.active and not (retain_grad or create_graph):
         found = root.replay.compiled_gradients(root, None if grad is None else seed)
@@ -313,7 +332,7 @@ def _seed(root: Node, grad: Any) -> Any:
 def _keep_as_node(node: Node, total: Any) -> None:
     # The gradient's graph refers to `node`, so it is the user's array that holds it.
     array = wrap(node_of(total))
-    node.grad, node.grad_var = np.array(array.node.output), None
+    node.grad, node.grad_var = detached(copied(array.node.output)), None
     if (owner := node.handle and node.handle()) is not None:
         owner.held_gradient, node.grad_var = array, ref(array)
 

@@ -4,8 +4,8 @@ set -eu
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv}
 python3 -m venv "$venv"
-"$venv/bin/pip" install --quiet --editable ".[test]"
+"$venv/bin/pip" install --quiet --editable ".[test,emulation]"
 "$venv/bin/ruff" check .
 "$venv/bin/ruff" format --check .
 "$venv/bin/mypy"
-"$venv/bin/pytest" --quiet "$@"
+"$venv/bin/pytest" --quiet --numprocesses auto "$@"

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "lazyad"
-LAYERS = "errors graph ops dispatch compiler transforms extending replay numpy __init__"
+LAYERS = (
+    "errors graph ops devices dispatch compiler transforms extending replay numpy batched __init__"
+)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +31,7 @@ import sys, types, numpy
 before = dict(vars(numpy))
 import lazyad
 assert lazyad.grad(numpy.sin)(0.0) == 1
-assert not {"llvmlite", "scipy"} & set(sys.modules)
+assert not {"cupy", "llvmlite", "scipy"} & set(sys.modules)
 assert type(numpy) is types.ModuleType and all(vars(numpy)[k] is v for k, v in before.items())
 """
     subprocess.run([sys.executable, "-c", code], check=True)

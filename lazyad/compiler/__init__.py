@@ -1,4 +1,4 @@
 """From a graph to a plan that replays it natively.
 
-lowering -> tensors -> placement -> assignments -> fusion -> tiling -> kernels -> cpu
+lowering -> tensors -> placement -> assignments -> fusion -> tiling -> kernels -> cpu or cuda
 """

@@ -9,6 +9,9 @@ from lazyad.graph.arrays import Shape
 #: A plan's memory is a list of blocks: these three, and then its arguments and its results.
 ARENA, SCRATCH, CONSTANTS, FIRST_ARGUMENT = range(4)
 
+#: A pointer's word holds a block's number in these low bits, and above them an offset in bytes.
+BLOCK_BITS = 20
+
 _CACHE_LINE = 64
 ALIASING_BYTES = 1024
 
@@ -65,6 +68,10 @@ class Buffer:
         if self.steps is not None:
             return tuple(sorted(axes, key=lambda axis: -abs(self.strides[axis])))
         return self.order or tuple(axes)
+
+
+def pointer_word(buffer: Buffer, elements: int = 0) -> int:
+    return int((buffer.offset + elements * buffer.dtype.itemsize) << BLOCK_BITS | buffer.block)
 
 
 class Access(NamedTuple):

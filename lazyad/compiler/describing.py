@@ -1,7 +1,8 @@
 """Turning nests into kernels and their calls. Nests that differ only in data share a kernel."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from math import prod
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from lazyad.compiler.buffers import SCRATCH, Access, Buffer
 from lazyad.compiler.fusion import Nest
 from lazyad.compiler.kernels import Instruction, Kernel, Place, Test
 from lazyad.compiler.placement import SHORT
-from lazyad.compiler.tiling import Group
+from lazyad.compiler.tiling import Group, Step
 
 # A kernel that is called with more extents than this is compiled once, for any extent.
 _MOST_EXTENTS = 3
@@ -30,7 +31,23 @@ class Call(NamedTuple):
     extent: int = 0
 
 
-def _bits(dtype: str, value: Any) -> int:
+class Repeated(NamedTuple):
+    repetition: Repetition
+    body: list[Any]
+
+
+def runs_in(item: Any) -> Sequence[Sequence[Any]]:
+    return item if type(item) is list else [item.body] if type(item) is Repeated else ()
+
+
+def flattened(runs: Iterable[Sequence[Any]]) -> Iterator[Any]:
+    for run in runs:
+        for item in run:
+            yield item
+            yield from flattened(runs_in(item))
+
+
+def bits_of(dtype: str, value: Any) -> int:
     if dtype in _FLOAT_BITS:
         as_float, as_int = _FLOAT_BITS[dtype]
         return int(as_int.unpack(as_float.pack(value))[0])
@@ -80,7 +97,7 @@ class _Describer:
         if op == "load":
             return self._load(dtype, *operands)
         if op == "constant":
-            return self.constant(dtype, _bits(dtype, operands[0]))
+            return self.constant(dtype, bits_of(dtype, operands[0]))
         detail = None
         if op == "inside":
             row, size, usually = operands
@@ -201,12 +218,32 @@ class Catalogue:
             self.kernels.append(kernel)
         return entry
 
+    def items(self, steps: Iterator[Step]) -> list[Any]:
+        """Describe steps as calls, lists of tiles and loops. A routine's call stays as it is."""
+        items: list[Any] = []
+        for step in steps:
+            if isinstance(step, Nest):
+                items.append(self.call(step))
+            elif isinstance(step, Group):
+                items.append(self.tiles(step))
+            elif isinstance(step.what, Repetition):
+                items.append(self._loop(step.what, steps))
+            else:
+                items.append(step)
+        return items
+
+    def _loop(self, repetition: Repetition, steps: Iterator[Step]) -> Call | Repeated:
+        body = list(takewhile(lambda step: getattr(step, "what", None) is not repetition, steps))
+        if len(body) == 1 and isinstance(body[0], Nest) and not body[0].extents:
+            return self._scalar_loop(body[0], repetition)
+        return Repeated(repetition, self.items(iter(body)))
+
     def call(self, nest: Nest) -> Call:
         found = _Describer(nest, {})
         kernel, _ = self._register(nest, found, nest.extents, None)
         return Call(kernel, [pointer[:2] for pointer in found.pointers], found.constants)
 
-    def scalar_loop(self, nest: Nest, repetition: Repetition) -> Call:
+    def _scalar_loop(self, nest: Nest, repetition: Repetition) -> Call:
         """Make one kernel of a whole loop whose body has no loops of its own."""
         found, streams = _Describer(nest, {}), {s.row: s for s in repetition.streams}
         addresses, strides = [], []
@@ -252,7 +289,7 @@ class Catalogue:
                 )
         return tiles
 
-    def finished(self, calls: Iterable[Call]) -> list[Kernel]:
+    def finished(self, calls: Iterable[Call], *, opens_loops: bool) -> list[Kernel]:
         """Return the kernels, with the constants that all their calls agree on written in."""
         families: dict[Kernel, list[int]] = {}
         for number, kernel in enumerate(self.kernels):
@@ -260,7 +297,7 @@ class Catalogue:
                 families.setdefault(kernel._replace(extents=()), []).append(number)
         kernels = list(self.kernels)
         for family, numbers in families.items():
-            if len(numbers) > _MOST_EXTENTS:
+            if opens_loops and len(numbers) > _MOST_EXTENTS:
                 typical = max(kernels[number].extents for number in numbers)
                 for number in numbers:
                     kernels[number] = family._replace(extents=typical, open_loop=0)

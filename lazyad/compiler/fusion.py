@@ -29,7 +29,7 @@ class Nest:
         #: The reads that go to memory; `settle` finds them.
         self.loads: list[Access] = []
 
-    def accepts(self, assignment: Assignment) -> bool:
+    def accepts(self, assignment: Assignment, mixes_reductions: bool) -> bool:
         """Tell whether running it point by point with the others gives the same result."""
         if (
             assignment.extents != self.extents
@@ -39,6 +39,11 @@ class Nest:
             return False
         if not self.extents:
             return True
+        if (
+            not mixes_reductions
+            and len(set(map(_folded_loops, (assignment, *self.assignments))) - {None}) > 1
+        ):
+            return False
         for access, write in _accesses(assignment):
             earlier = self.touched.get(access.buffer, ())
             if len(earlier) > _MOST_ACCESSES:
@@ -122,8 +127,20 @@ def _accesses(assignment: Assignment) -> Iterator[tuple[Access, Statement | None
             yield statement.target, statement
 
 
-def fuse(steps: Sequence[Assignment | ForeignCall]) -> list[Nest | ForeignCall]:
-    """Put each assignment into an earlier nest if one will have it."""
+def _folded_loops(assignment: Assignment) -> frozenset[int] | None:
+    op, target, *_ = assignment.statements[0]
+    return (
+        affine.ignored_axes(target.index, assignment.extents) if target and op == "reduce" else None
+    )
+
+
+def fuse(
+    steps: Sequence[Assignment | ForeignCall], *, mixes_reductions: bool
+) -> list[Nest | ForeignCall]:
+    """Put each assignment into an earlier nest if one will have it.
+
+    Unless it `mixes_reductions`, all those of one nest fold the same loops.
+    """
     fused: list[Nest | ForeignCall] = []
     last_write: dict[Buffer, int] = {}
     last_access: dict[Buffer, int] = {}
@@ -147,7 +164,7 @@ def fuse(steps: Sequence[Assignment | ForeignCall]) -> list[Nest | ForeignCall]:
             choices = (earliest, latest.get(step.extents, -1))
             for position in choices if step.extents else choices[1:]:
                 nest = fused[position] if position >= max(earliest, 0) else None
-                if isinstance(nest, Nest) and nest.accepts(step):
+                if isinstance(nest, Nest) and nest.accepts(step, mixes_reductions):
                     break
             else:
                 nest, position = Nest(step.extents), len(fused)

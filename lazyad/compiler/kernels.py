@@ -12,6 +12,11 @@ from lazyad.graph.arrays import Shape
 #: The dtypes that kernels compute in, by NumPy's letters.
 DTYPES = "?bBhHiIlLqQfd"
 
+#: A float32 sum with more terms per total than this runs in double, to match NumPy's pairwise sums.
+LONGEST_SINGLE_SUM = 128
+#: On a GPU, a longer run of steps that have to be taken in order is left to CuPy.
+LONGEST_FOR_ONE_THREAD = 2048
+
 MEMORY_OPS = frozenset({"load", "store", "reduce", "scan"})
 TRANSCENDENTAL = frozenset(
     [

@@ -10,6 +10,7 @@ import numpy as np
 
 from lazyad.compiler import affine
 from lazyad.compiler.buffers import ALIASING_BYTES
+from lazyad.compiler.placement import SHORT
 from lazyad.compiler.symbols import NoLoweringError, Symbol, at, select, where
 from lazyad.compiler.tensors import BOOL, Program, Tensor
 from lazyad.graph.arrays import Shape
@@ -21,6 +22,8 @@ _SMALL_ORDER = 4
 _BLAS_BYTES = 1 << 21
 _BLAS_SIDE = 64
 _WORTH_PACKING = 256
+#: On a GPU, larger products and factorisations go to CuPy.
+_LARGEST_ON_GPU = 32
 _INT = np.dtype(np.intc)
 Rows = list[list[Any]]
 
@@ -36,6 +39,9 @@ class Routine(NamedTuple):
 
 def _call(program: Program, name: str, batch: Shape, *parameters: Any) -> list[Tensor]:
     """Call a routine, and return the arrays that it has overwritten or filled."""
+    order = next(parameter for parameter in parameters if isinstance(parameter, int))
+    if program.for_gpu and order > _LARGEST_ON_GPU:
+        raise NoLoweringError
     args: list[Tensor] = []
     described, results = [], []
     for parameter in parameters:
@@ -98,19 +104,32 @@ def _product(program: Program, a: Tensor, b: Tensor) -> Tensor:
             shape = (*batch, m, n)
             scales = spread(diagonal, [side], shape)
             return program.map("multiply", dtype, scales, program.broadcast(other, shape))
-    is_large = min(m * k, k * n) * dtype.itemsize > _BLAS_BYTES and min(m, n, k) >= _BLAS_SIDE
+    if program.for_gpu and min(m, n, k) > _LARGEST_ON_GPU:
+        raise NoLoweringError
+    is_large = (
+        not program.for_gpu
+        and min(m * k, k * n) * dtype.itemsize > _BLAS_BYTES
+        and min(m, n, k) >= _BLAS_SIDE
+    )
     if is_large and dtype.kind == "f":
         return _gemm(program, *(program.broadcast(x, batch + x.shape[-2:]) for x in (a, b)))
-    if _is_transposed(b) and m > _SMALL_ORDER // 2 and min(n, k) > _SMALL_ORDER and n >= min(m, 16):
-        b = program.copy(b, "packed")
-    # Rows that lie a page apart, or in the same cache set, are worth moving if they are read often.
-    if b.op == "input" and min(m, k) >= _WORTH_PACKING and not n * dtype.itemsize % ALIASING_BYTES:
-        b = program.copy(b, "packed")
-    if _is_transposed(a) and min(n, k) >= _WORTH_PACKING:
-        a = program.copy(a, "packed")
+    if not program.for_gpu:
+        a, b = _packed(program, a, b)
     shape = (*batch, m, k, n)
     terms = program.map("multiply", dtype, spread(a, [0, 1], shape), spread(b, [1, 2], shape))
     return program.reduce("add", terms, [rank + 1])
+
+
+def _packed(program: Program, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Copy the factors that a CPU would be slow to read as they lie, time and again."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    is_across = _is_transposed(b) and m > 2 and min(n, k) > SHORT and n >= min(m, 16)
+    shares_cache_sets = b.op == "input" and not n * b.dtype.itemsize % ALIASING_BYTES
+    if is_across or (shares_cache_sets and min(m, k) >= _WORTH_PACKING):
+        b = program.copy(b, "packed")
+    if _is_transposed(a) and min(n, k) >= _WORTH_PACKING:
+        a = program.copy(a, "packed")
+    return a, b
 
 
 def _gemm(program: Program, a: Tensor, b: Tensor) -> Tensor:

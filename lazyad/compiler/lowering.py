@@ -8,12 +8,13 @@ import numpy as np
 
 from lazyad.compiler import affine, complex_numbers, fourier, linear_algebra
 from lazyad.compiler.complex_numbers import Pair, from_stored, stored_form, to_stored
-from lazyad.compiler.kernels import DTYPES
+from lazyad.compiler.kernels import DTYPES, LONGEST_FOR_ONE_THREAD
 from lazyad.compiler.subscripts import lower_read, lower_write
 from lazyad.compiler.symbols import NoLoweringError, Symbol, apply_ufunc, select, tensors_of
 from lazyad.compiler.tensors import BOOL, INDEX, Program, Tensor
 from lazyad.graph.arrays import PYTHON_NUMBERS, Shape
 from lazyad.graph.cache import Recipe, cached_output
+from lazyad.graph.devices import OnDevice, on_host
 from lazyad.graph.nodes import Node
 from lazyad.graph.sweep import IDENTITY
 
@@ -49,6 +50,10 @@ class Operand(NamedTuple):
     #: The constant, or else the type that the operator saw: ndarray, or a kind of scalar.
     detail: Any
 
+    def as_seen(self, array: Any) -> Any:
+        is_scalar = self.shape == () and self.detail not in (np.ndarray, OnDevice, type(None))
+        return self.detail(array[()]) if is_scalar else array
+
 
 class PythonCall(NamedTuple):
     """A node that runs through NumPy."""
@@ -61,8 +66,8 @@ class PythonCall(NamedTuple):
 class Lowering:
     """Adds nodes to a program. One that it is not given is a constant."""
 
-    def __init__(self, inputs: dict[Node, Input], order: Sequence[Node]) -> None:
-        self.program = program = Program()
+    def __init__(self, program: Program, inputs: dict[Node, Input], order: Sequence[Node]) -> None:
+        self.program = program
         self.found: dict[Node, Any] = {}
         self.given: dict[Node, Tensor] = {}
         for node, spec in inputs.items():
@@ -80,7 +85,7 @@ class Lowering:
         return family in (*linear_algebra.LOWERINGS, "fourier") or hasattr(self, f"_{family}")
 
     def constant(self, value: Any) -> Any:
-        array = np.asarray(value)
+        array = np.asarray(on_host(value))
         if array.dtype.char in "FD":
             return Pair(self.program.constant(array.real), self.program.constant(array.imag))
         return self.program.constant(array)
@@ -111,7 +116,7 @@ class Lowering:
 
     def add(self, node: Node) -> None:
         family, letters = node.operator.family, ""
-        if family not in ("pick", "identity"):
+        if family not in ("pick", "identity", "transfer"):
             for part in (node, *node.inputs):
                 letters += (
                     "".join(d.char for d in part.dtype)
@@ -150,7 +155,7 @@ class Lowering:
             return complex_numbers.elementwise(
                 program, operator.name, self.operands(node), node.shape, node.dtype, common
             )
-        if operator.family == "fourier":
+        if operator.family == "fourier" and not program.for_gpu:
             return fourier.lower(program, node, self.tensor(node.inputs[0]))
         if operator.family in ("matmul", "convolve"):
             lower, real = linear_algebra.LOWERINGS[operator.family], self._part(node, 0)
@@ -221,12 +226,14 @@ class Lowering:
         if node.dtype.char not in DTYPES + "FD":  # no kernel could copy it
             copy = Node()
             copy.operator, copy.params, copy.inputs = IDENTITY, {}, (node,)
-            copy.shape, copy.dtype = node.shape, node.dtype
+            copy.shape, copy.dtype, copy.device = node.shape, node.dtype, node.device
             found = self._through_numpy(copy)
         return to_stored(self.program, found)
 
     def _identity(self, node: Node) -> Any:
         return self.tensor(node.inputs[0])
+
+    _transfer = _identity  # a plan runs on one device
 
     def _barrier(self, node: Node) -> Tensor:
         tensor = self.tensor(node.inputs[0])
@@ -329,6 +336,8 @@ class Lowering:
         (fold, operand), axis = self._folded(node), node.params["axis"]
         if operand.shape[axis] == 1 or not operand.size:
             return operand
+        if self.program.for_gpu and operand.shape[axis] > LONGEST_FOR_ONE_THREAD:
+            raise NoLoweringError
         return self.program.shared("scan", (operand,), (fold, axis), node.shape, node.dtype)
 
     def _position(self, node: Node) -> Tensor:

@@ -16,23 +16,24 @@ from lazyad.compiler.symbols import NoLoweringError
 from lazyad.compiler.tensors import INDEX, Program, Tensor
 from lazyad.graph.arrays import same_bits
 from lazyad.graph.cache import cached_output
+from lazyad.graph.devices import on_host
 from lazyad.graph.nodes import Node
 
 _IN_ORDER = Rows(0, 1)
 
 
 def lower(
-    inputs: dict[Node, Input], outputs: Sequence[Node], order: Sequence[Node]
-) -> tuple[Program, list[Tensor]]:
-    """Return the program that computes the nodes in `order`; any others are constants."""
+    program: Program, inputs: dict[Node, Input], outputs: Sequence[Node], order: Sequence[Node]
+) -> list[Tensor]:
+    """Let a program compute the nodes in `order`, and return the outputs. Others are constants."""
     nodes = [node for node in order if node.inputs and node not in inputs]
-    lowering, done = _Rolling(inputs, Trace(nodes, inputs, outputs)), 0
+    lowering, done = _Rolling(program, inputs, Trace(nodes, inputs, outputs)), 0
     for repeat in lowering.trace.find(lowering.may_be_native):
         lowering.add_all(nodes[done : repeat.start])
         done = repeat.stop if lowering.add_loop(repeat) else repeat.start
     lowering.add_all(nodes[done:])
     lowering.recall(outputs)
-    return lowering.program, [lowering.output(node) for node in outputs]
+    return [lowering.output(node) for node in outputs]
 
 
 def _mapped(function: Callable[..., Any], *values: Any) -> Any:
@@ -70,8 +71,8 @@ def _worth_recording(tensor: Tensor) -> Tensor:
 
 
 class _Rolling(Lowering):
-    def __init__(self, inputs: dict[Node, Input], trace: Trace) -> None:
-        super().__init__(inputs, trace.nodes)
+    def __init__(self, program: Program, inputs: dict[Node, Input], trace: Trace) -> None:
+        super().__init__(program, inputs, trace.nodes)
         self.trace = trace
         self.rolled: dict[Repeat, _Rolled] = {}
 
@@ -190,7 +191,7 @@ class _Body:
         # Among floats, a Python int acts as a Python float does.
         if is_int and any(p.dtype.kind not in "fc" for p in column[0].inputs if p is not first):
             raise NoLoweringError
-        array = np.array(values, float if is_int else first.dtype)
+        array = np.array(list(map(on_host, values)), float if is_int else first.dtype)
         twin = self._leaf(first, self._rows(self.outer.constant(array)))
         if is_int:
             twin.output, twin.dtype = 0.0, array.dtype

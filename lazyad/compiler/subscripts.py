@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyad.compiler import affine
+from lazyad.compiler.kernels import LONGEST_FOR_ONE_THREAD
 from lazyad.compiler.symbols import NoLoweringError, Symbol, select, where
 from lazyad.compiler.tensors import INDEX, Program, Tensor
 from lazyad.graph.arrays import Shape
-from lazyad.ops.indexing import ARRAY
+from lazyad.ops.indexing import ARRAY, spelled_out
 
 #: By axis: how far an index that slides with a loop has moved. Such a shift needs no check.
 Shifts = Mapping[int, Tensor] | None
@@ -32,18 +33,10 @@ class _Selection(NamedTuple):
         return self._replace(axes=axes, positions=tuple(moved[axis] for axis in axes))
 
 
-def _spelled_out(index: Sequence[Any], rank: int) -> list[Any]:
-    """Give every axis an item. The ellipsis stays, since it keeps index arrays apart."""
-    items = list(index) if any(item is ... for item in index) else [*index, ...]
-    missing = rank - sum(item is not None and item is not ... for item in items)
-    after = items.index(...) + 1
-    return items[:after] + [slice(None)] * missing + items[after:]
-
-
 def _select(
     program: Program, base: Shape, index: Sequence[Any], arrays: Sequence[Tensor], *, distinct: bool
 ) -> _Selection:
-    items = _spelled_out(index, len(base))
+    items = spelled_out(index, len(base))
     block = np.broadcast_shapes(*(array.shape for array in arrays)) if arrays else ()
     # The arrays' axes stand where the arrays do if those are adjacent, and else come first.
     advanced = [k for k, item in enumerate(items) if item is ARRAY or type(item) is int]
@@ -157,5 +150,12 @@ def lower_write(
     value = program.broadcast(value, shape)
     if not positions:
         return program.update(base, regular, value, add=add)
+    if program.for_gpu:
+        # Writes that may repeat a position fall to one thread, and sums need an atomic addition.
+        is_slow = (
+            base.dtype.itemsize < 4 if add else bool(arrays) and value.size > LONGEST_FOR_ONE_THREAD
+        )
+        if is_slow:
+            raise NoLoweringError
     args = base, value, *positions
     return program.shared("scatter", args, (regular, add, axes), base.shape, base.dtype)

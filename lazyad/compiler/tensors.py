@@ -85,7 +85,8 @@ def identity_of(fold: str, dtype: np.dtype[Any]) -> Any:
 class Program:
     """Makes tensors, in an order in which they can be computed."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, for_gpu: bool) -> None:
+        self.for_gpu = for_gpu
         self.tensors: list[Tensor] = []
         #: What must run although no output needs it.
         self.effects: list[Tensor] = []

@@ -8,6 +8,7 @@ from lazyad.errors import ConversionError, located
 from lazyad.graph import leaves
 from lazyad.graph.arrays import detached, read_only, type_name
 from lazyad.graph.cache import cached_output, may_be_stale
+from lazyad.graph.devices import not_on_host, on_host
 from lazyad.graph.handles import ArrayNode, LeafNode, extends, is_scalar
 from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
@@ -44,7 +45,7 @@ def _is_traced(array: ArrayNode) -> bool:
 def _shown(array: ArrayNode) -> Any:
     """Return the value for printing. Under jit the text may be a result, so it is guarded."""
     scope = local.state.scope
-    return read(array) if scope and scope.sealed else cached_output(array.node)
+    return read(array) if scope and scope.sealed else on_host(cached_output(array.node))
 
 
 def _state_of(node: Node) -> str:
@@ -65,7 +66,7 @@ class _Exits:
         node = self.node
         output = cached_output(node)
         if local.state.scope and not may_be_stale(node):
-            read(self)
+            read(self, in_place=True)
         return detached(output)
 
     def __bool__(self: Any) -> bool:
@@ -99,6 +100,8 @@ class _Exits:
         return complex(_leaving(self, "a Python complex or an element of a plain array"))
 
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
+        if self.node.device and self.dtype.kind in "fc":
+            raise not_on_host(self.node.device)
         # Integers and booleans leave in order to index plain arrays, which is a decision.
         value = _leaving(self, "a plain array", outside_too=self.dtype.kind in "biu")
         if copy or not local.state.scope:
@@ -142,6 +145,7 @@ class _Exits:
             array = np.asarray(_shown(self))
             details = [np.array2string(array, separator=", ", prefix=f"{kind}(")]
             details += [f"dtype={array.dtype}"] if array.dtype != float else []
+        details += [f"device={self.device!r}"] if node.device else []
         details += [f"name={node.name!r}"] if node.name is not None else []
         details += [f"operator={node.operator}"] if node.operator else []
         return f"{kind}({', '.join(filter(None, [*details, state]))})"
@@ -153,7 +157,7 @@ class _LeafValue:
     def value(self: Any) -> Any:
         """The leaf's array. Write to it or assign to it, and the graph notices."""
         if local.state.scope:
-            read(self)
+            read(self, in_place=True)
         return leaves.expose(self.node)
 
     @value.setter

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from lazyad.dispatch.protocols import call_function
+from lazyad.graph.devices import device_named
 from lazyad.graph.handles import ArrayNode, LeafNode, Variable, extends, is_scalar
+from lazyad.graph.transfers import moved
 from lazyad.ops import views
 from lazyad.ops.aliasing import View, base_of, layout_of
 from lazyad.ops.arithmetic import astype
@@ -66,7 +68,6 @@ class _Methods:
     nbytes = property(lambda self: self.size * self.itemsize)
     strides = property(lambda self: layout_of(self).strides)
     flags = property(lambda self: layout_of(self).view().flags)
-    device = property(lambda self: "cpu")
     T = property(lambda self: call_function(_transpose, (self,), {}))
     mT = property(views.matrix_transpose)
     real = property(np.real, _set_real)
@@ -137,8 +138,10 @@ class _Methods:
         return importlib.import_module("lazyad.numpy")
 
     def to_device(self, device: Any, /, *, stream: None = None) -> Any:
-        np.empty(0).to_device(device, stream=stream)  # only the CPU passes
-        return self
+        """Return this node on "cpu", "cuda" or "cuda:<number>". Gradients flow back through it."""
+        if stream is not None:
+            raise unsupported("to_device with a stream", "Make that stream CuPy's current one.")
+        return moved(self, device_named(device))
 
     def __copy__(self: Any) -> Any:
         return self.copy("K")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyad.graph.devices import not_on_host
 from lazyad.graph.handles import ArrayNode, CachedNode, UnknownShapeError, extends
 from lazyad.graph.operators import Broadcasted, Method
 from lazyad.graph.record import apply, read, unpack
@@ -97,6 +98,9 @@ def _without_rule(function: Any, what: str, args: Sequence[Any], kwargs: Mapping
 def _into_plain_array(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if any(map(carries_gradient, arrays_in((args, kwargs)))):
         destination(None)
+    for array in arrays_in((args, kwargs)):
+        if isinstance(array, ArrayNode) and array.node.device:
+            raise not_on_host(array.node.device)
     args, kwargs = map_arrays(read, (tuple(args), dict(kwargs)))
     return function(*args, **kwargs)
 

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-import array_api_compat
 import numpy as np
-from numpy import array, asarray, generic, ndarray
+from numpy import array, asarray, ndarray
 
 from lazyad.errors import UnsupportedError, located
+from lazyad.graph.devices import OnDevice, device_of, on_host
+from lazyad.graph.ledger import ledger
 
 Shape = tuple[int, ...]
 PYTHON_NUMBERS = frozenset({float, int, bool, complex})
@@ -21,8 +22,11 @@ class AbstractNode:
 
 
 def as_numeric(data: Any, *, copy: bool) -> Any:
-    """Return `data` as a base-class array of numbers in native byte order."""
+    """Return `data` as a base-class array of numbers in native byte order, or an OnDevice."""
     if type(data) is not ndarray:
+        if device := device_of(data):
+            data = data if type(data) is OnDevice else OnDevice(device, data)
+            return data.copy() if copy else data
         if hasattr(data, "__array_function__") and not isinstance(data, np.memmap | AbstractNode):
             raise UnsupportedError(
                 located(
@@ -47,7 +51,9 @@ def as_numeric(data: Any, *, copy: bool) -> Any:
 
 def same_bits(a: Any, b: Any) -> bool:
     """Compare two arrays exactly, so that NaN equals itself and -0.0 differs from 0.0."""
-    a, b = asarray(a), asarray(b)
+    if type(a) is OnDevice and type(b) is OnDevice and a.device is b.device:
+        return a.device.same_bits(a.array, b.array)
+    a, b = asarray(on_host(a)), asarray(on_host(b))
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     if a.nbytes <= _SMALL_BYTES or a.itemsize not in (1, 2, 4, 8):
@@ -68,7 +74,16 @@ def detached(value: Any) -> Any:
     """Return a copy that is the caller's to keep or change."""
     if type(value) is tuple:
         return tuple(map(detached, value))
-    return array(value) if isinstance(value, ndarray) else value
+    if isinstance(value, ndarray):
+        return array(value)
+    if ledger.has_devices and device_of(value):
+        return as_numeric(value, copy=True).array
+    return value
+
+
+def copied(output: Any) -> Any:
+    """Return a copy of a node's output that a write may change."""
+    return output.copy() if type(output) is OnDevice else array(output)
 
 
 def read_only(value: Any) -> Any:
@@ -79,13 +94,6 @@ def read_only(value: Any) -> Any:
         value = value.view()
         value.flags.writeable = False
     return value
-
-
-def namespace(value: Any) -> Any:
-    """Return the module that makes new arrays beside `value`."""
-    if isinstance(value, (ndarray, generic)) or not array_api_compat.is_array_api_obj(value):
-        return np
-    return array_api_compat.array_namespace(value)
 
 
 def stand_in(shape: Shape, dtype: Any) -> Any:

@@ -1,13 +1,15 @@
 """Keeping cached outputs fresh."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from numpy import array, ndarray
 
 from lazyad.errors import EmptyNodeError, Location, located
 from lazyad.graph import guards
-from lazyad.graph.arrays import type_name
+from lazyad.graph.arrays import copied, type_name
+from lazyad.graph.devices import OnDevice
 from lazyad.graph.leaves import notice_writes
 from lazyad.graph.ledger import ledger, tick
 from lazyad.graph.nodes import Node, ancestors, describe
@@ -21,17 +23,29 @@ class Recipe(NamedTuple):
     shape: Any
     dtype: Any
     location: Location | None
+    device: Any
 
     @classmethod
     def of(cls, node: Node) -> "Recipe":
-        return cls(node.operator, node.params, node.shape, node.dtype, node.location)
+        return cls(node.operator, node.params, node.shape, node.dtype, node.location, node.device)
+
+
+def forward_of(node: Node | Recipe) -> Any:
+    """Return the function that computes a node, on its device."""
+    return node.operator.forward if node.device is None else partial(node.device.run, node.operator)
+
+
+def _to_change(node: Node | Recipe, base: Any) -> Any:
+    if node.device is None:
+        return array(base)
+    return OnDevice(node.device, node.device.place(base, copy=True))
 
 
 def evaluate(node: Node | Recipe, values: Sequence[Any]) -> Any:
     """Apply a node's operator to `values`, which stay as they are."""
     if node.operator.in_place:
-        values = [array(values[0]), *values[1:]]
-    return checked_output(node, node.operator.forward(*values, **node.params))
+        values = [_to_change(node, values[0]), *values[1:]]
+    return checked_output(node, forward_of(node)(*values, **node.params))
 
 
 def checked_output(node: Any, output: Any) -> Any:
@@ -48,15 +62,15 @@ def checked_output(node: Any, output: Any) -> Any:
 
 def run_partial(node: Node, values: list[Any]) -> Any:
     """Read or write part of a buffer, at the cost of that part."""
-    operator, base = node.operator, node.inputs[0]
-    if not operator.in_place:
-        output = operator.forward(*values, **node.params)
-        return array(output) if base.spare and type(output) is ndarray else output
+    forward, base = forward_of(node), node.inputs[0]
+    if not node.operator.in_place:
+        output = forward(*values, **node.params)
+        return copied(output) if base.spare and type(output) in (ndarray, OnDevice) else output
     # A constant cannot be computed again, so it gives up its buffer only to another constant.
-    if not (base.spare and (base.sources or not node.sources)):
+    if not (base.spare and (base.sources or not node.sources) and base.device is node.device):
         base.spare = False
-        return operator.forward(array(values[0]), *values[1:], **node.params)
-    output = operator.forward(*values, **node.params)
+        return forward(_to_change(node, values[0]), *values[1:], **node.params)
+    output = forward(*values, **node.params)
     base.output = None
     return output
 

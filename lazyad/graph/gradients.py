@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from lazyad.graph.arrays import Shape, namespace
+from lazyad.graph.arrays import Shape
 from lazyad.graph.nodes import Node
 from lazyad.graph.record import PICK
 
@@ -51,9 +51,7 @@ def passed_on(grad: Any, *_: Any, **__: Any) -> Any:
 
 
 def zeros_for(node: Node) -> Any:
-    if type(node.output) is ndarray:
-        return np.zeros(node.shape, node.dtype)
-    return namespace(node.output).zeros(node.shape, dtype=node.dtype)
+    return (node.device or np).zeros(node.shape, node.dtype)
 
 
 @lru_cache(maxsize=1024)

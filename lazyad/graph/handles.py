@@ -10,6 +10,7 @@ from numpy import empty_like, ndarray
 from lazyad.errors import EmptyNodeError, GradientMismatchError, UnsupportedError, located
 from lazyad.graph import guards, leaves
 from lazyad.graph.arrays import AbstractNode, Shape, as_numeric, type_name
+from lazyad.graph.devices import OnDevice, not_on_host
 from lazyad.graph.ledger import VARIABLES, Source
 from lazyad.graph.nodes import Node, leaf
 
@@ -56,6 +57,11 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
         return self.shape if dtype is None else dtype  # the shape raises if it is unknown
 
     @property
+    def device(self) -> str:
+        """Where the value lives: "cpu", or a GPU such as "cuda:0"."""
+        return str(self.node.device.name) if self.node.device else "cpu"
+
+    @property
     def requires_grad(self) -> bool:
         return bool(self.node.active)
 
@@ -75,7 +81,14 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
     @grad.setter
     def grad(self, grad: Any) -> None:
         if grad is not None:
-            grad = np.array(as_gradient(grad, self.node, "the gradient given"))
+            grad = as_gradient(grad, self.node, "the gradient given")
+            device = self.node.device
+            if device is None:
+                grad = np.array(grad)
+            else:
+                grad = device.place(
+                    grad.node.output if isinstance(grad, ArrayNode) else grad, copy=True
+                )
         self.cleargrad()
         self.node.grad = grad
 
@@ -139,7 +152,12 @@ class LeafNode(ArrayNode):
                     "Convert it with astype, or make a new Variable.",
                 )
             )
-        if new.strides == node.output.strides and new.dtype is node.dtype:
+        if node.device is not None:
+            snapshot = node.device.cast(new, node.dtype)
+            snapshot = OnDevice(node.device, snapshot).copy()
+        elif type(new) is OnDevice:
+            raise not_on_host(new.device)
+        elif new.strides == node.output.strides and new.dtype is node.dtype:
             snapshot = new.copy("K")
         else:
             snapshot = empty_like(node.output)
@@ -182,10 +200,16 @@ def require_inexact(dtype: Any, what: str, alternative: str) -> None:
         )
 
 
+def as_constant(data: Any) -> Any:
+    """Return data as a plain array or, since a device's arrays are never plain, as a node."""
+    array = as_numeric(data, copy=False)
+    return wrap(leaf(array.copy())) if type(array) is OnDevice else array
+
+
 def as_gradient(grad: Any, node: Node, what: str) -> Any:
     """Check a gradient from the user against its node, and give it the node's dtype."""
     if not isinstance(grad, ArrayNode):
-        grad = as_numeric(grad, copy=False)
+        grad = as_constant(grad)
     fits = grad.dtype == node.dtype or np.can_cast(grad.dtype, node.dtype, "same_kind")
     if grad.shape != node.shape or not fits:
         raise GradientMismatchError(
@@ -240,4 +264,6 @@ def is_scalar(node: Node) -> bool:
     """Tell whether NumPy gives an immutable scalar here, and not a 0-d array."""
     if node.output is None and node.shape == ():
         return not (node.operator.gives_array or ... in node.params.get("index", ()))
+    if type(node.output) is OnDevice:
+        return node.output.is_scalar
     return node.shape == () and not isinstance(node.output, ndarray)

@@ -3,10 +3,8 @@
 import weakref
 from typing import Any
 
-from numpy import array
-
 from lazyad.graph import guards
-from lazyad.graph.arrays import same_bits
+from lazyad.graph.arrays import as_numeric, detached, same_bits
 from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
 
@@ -18,7 +16,7 @@ def expose(leaf: Node) -> Any:
     """Return the leaf's writable value."""
     with ledger.lock:
         if leaf not in _exposed:
-            _exposed[leaf] = array(leaf.output)
+            _exposed[leaf] = detached(leaf.output)
             ledger.exposed |= leaf.sources
         return _exposed[leaf]
 
@@ -47,11 +45,12 @@ def notice_writes(sources: int) -> None:
 def _compare(leaf: Node) -> bool:
     """Take in any write, and tell whether the user can still make another."""
     value = _exposed[leaf]
-    if not same_bits(value, leaf.output):
-        if (value.shape, value.dtype) != (leaf.shape, leaf.dtype):
+    if not same_bits(as_numeric(value, copy=False), leaf.output):
+        snapshot = as_numeric(value, copy=True)
+        if (snapshot.shape, snapshot.dtype) != (leaf.shape, leaf.dtype):
             del _exposed[leaf]
             raise ValueError("the shape or dtype of a leaf's .value was changed in place")
-        assign(leaf, array(value), value)
+        assign(leaf, snapshot, value)
     reference = weakref.ref(value)
     del value, _exposed[leaf]
     if (kept := reference()) is not None:

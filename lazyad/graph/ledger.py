@@ -25,6 +25,7 @@ class Ledger:
         "changed_at",
         "exposed",
         "guarded",
+        "has_devices",
         "in_use",
         "last_change",
         "live",
@@ -46,6 +47,8 @@ class Ledger:
         self.guarded = 0
         #: Goes up when a user registers a rule, which outdates compiled gradients.
         self.rules = 0
+        #: Until some array has lived off the host, no call needs to ask where it runs.
+        self.has_devices = False
 
     def note_change(self, bit: int) -> int:
         """Call this while holding the lock."""

@@ -10,6 +10,7 @@ from numpy import ndarray
 
 from lazyad.errors import Location
 from lazyad.graph.arrays import PYTHON_NUMBERS, AbstractNode
+from lazyad.graph.devices import OnDevice
 from lazyad.graph.ledger import Source, tick
 
 NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
@@ -63,6 +64,8 @@ class Node(AbstractNode):
 
     # Few nodes have the rest, so it takes no room in the others.
     grad: Any = None
+    #: None for the host.
+    device: Any = None
     #: A weak reference to the gradient as a node.
     grad_var: Any = None
     name: str | None = None
@@ -107,6 +110,8 @@ def leaf(output: Any, source: Source | None = None, active: int = 0) -> Node:
         node.shape, node.dtype = output.shape, output.dtype
     else:
         node.shape, node.dtype = describe(output)
+        if type(output) is OnDevice:
+            node.device = output.device
     node.active = active
     node.spare = False
     node.serial = node.computed = node.checked = tick()

@@ -5,10 +5,13 @@ Its memory then serves the next result, which is quicker than touching new pages
 
 import dis
 from functools import cache
+from itertools import repeat
+from math import prod
 from typing import Any
 
 from numpy import ndarray
 
+from lazyad.graph.devices import OnDevice
 from lazyad.graph.handles import CachedNode
 from lazyad.graph.ledger import VARIABLES
 from lazyad.graph.nodes import Node
@@ -37,9 +40,9 @@ def _parameters_read(code: Any) -> list[bool]:
 def is_read(node: Node, operand: int) -> bool:
     """Tell whether a node's gradient needs its output (0) or one of its inputs (from 1)."""
     operator = node.operator
-    if not operator.own_rules or operator.joint_rule is not None:
+    if not operator.own_rules:
         return True
-    for parent, rule in zip(node.inputs, operator.rules, strict=False):
+    for parent, rule in zip(node.inputs, operator.rules or repeat(operator.joint_rule)):
         if parent.active and rule is not None:
             flags = _parameters_read(rule.__code__)
             if flags[min(operand + 1, len(flags) - 1)]:
@@ -58,7 +61,7 @@ def prune(scope: Scope, node: Node) -> None:
         if handle is None or (type(handle) is CachedNode and handle.node is not old):
             old.output = None
             watched.remove(old)
-    is_large = type(node.output) is ndarray and node.output.size >= LARGE
+    is_large = type(node.output) in (ndarray, OnDevice) and prod(node.shape) >= LARGE
     may_recompute = node.sources and node.operator.trusted and not node.active & VARIABLES
     if is_large and may_recompute and not (is_differentiated and is_read(node, 0)):
         watched[:] = [*watched[-_MOST_WATCHED:], node]

@@ -8,10 +8,11 @@ from weakref import ref
 
 from numpy import dtype, float64, generic, ndarray
 
-from lazyad.errors import user_location
+from lazyad.errors import DeviceError, located, user_location
 from lazyad.graph import guards
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric, detached
-from lazyad.graph.cache import refresh, run_partial
+from lazyad.graph.cache import forward_of, refresh, run_partial
+from lazyad.graph.devices import on_host
 from lazyad.graph.errstate import errors_are_raised
 from lazyad.graph.handles import ArrayNode, CachedNode, PythonFloat, wrap
 from lazyad.graph.ledger import ledger, tick
@@ -75,15 +76,16 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     node.sources = sources = sources & ledger.live
     if sources and (ledger.guarded or (scope is not None and (scope.guards or scope.sealed))):
         _bind(node, scope)
+    forward = _placed(node, scope) if ledger.has_devices else operator.forward
 
     if ready or not sources:
         try:
             if not params:
-                output = operator.forward(*values)
+                output = forward(*values)
             elif operator.partial and (operator.in_place or inputs[0].spare):
                 output = run_partial(node, values)
             else:
-                output = operator.forward(*values, **params)
+                output = forward(*values, **params)
         except Exception:
             _guard_failure(node)
             raise
@@ -102,7 +104,9 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
         node.serial, node.computed, node.checked = tick(), 0, 0
 
     if not sources:
-        if any(map(_stays, inputs)) and type(output) not in PYTHON_NUMBERS:
+        if node.device is not None:
+            pass  # on a device a constant stays a node, so that only primitives meet its array
+        elif any(map(_stays, inputs)) and type(output) not in PYTHON_NUMBERS:
             node.stays = True
         elif isinstance(output, generic) or type(output) in PYTHON_NUMBERS:
             return output
@@ -123,7 +127,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     if (
         scope is not None
         and scope.prunes
-        and (scope.watched or (type(output) is ndarray and output.size >= LARGE))
+        and (scope.watched or (output.size >= LARGE if type(output) is ndarray else node.device))
     ):
         prune(scope, node)
     return handle
@@ -150,6 +154,7 @@ def binary_method(
         scope, live = state.scope, ledger.live
         if (
             state.lazy
+            or ledger.has_devices
             or first.output is None
             or second.output is None
             or (scope is not None and (scope.guards or scope.sealed))
@@ -183,6 +188,33 @@ def binary_method(
     return method
 
 
+def _placed(node: Node, scope: Scope | None) -> Any:
+    """Give a new node the device of its inputs, and return the function that computes it."""
+    if node.operator.family == "transfer":
+        node.device = node.params["device"]
+    elif device := next((parent.device for parent in node.inputs if parent.device), None):
+        node.device = device
+        for parent in node.inputs:
+            # Under jit, a plain argument is a node too.
+            is_node = parent.active or (
+                parent.sources & ledger.live and not (scope and scope.sealed)
+            )
+            is_elsewhere = parent.device is not device and (parent.device or is_node)
+            if is_elsewhere and type(parent.output) is not float:
+                raise _on_two_devices(node, parent)
+    return forward_of(node)
+
+
+def _on_two_devices(node: Node, parent: Node) -> DeviceError:
+    other = parent.device.name if parent.device else "cpu"
+    return DeviceError(
+        located(
+            f"{node.operator.name} was given nodes on {node.device.name} and on {other}",
+            "Move one of them with .to_device(), through which gradients flow.",
+        )
+    )
+
+
 def _bind(node: Node, scope: Scope | None) -> None:
     """Put a new node under the guards that are in force."""
     if scope is None or not scope.sealed:
@@ -203,10 +235,11 @@ def call(operator: Operator, *args: Any, **params: Any) -> Any:
     return operator.forward(*args, **params)
 
 
-def read(array: Any, *, outside_too: bool = False) -> Any:
+def read(array: Any, *, outside_too: bool = False, in_place: bool = False) -> Any:
     """Hand a node's fresh output to Python, and guard what is recorded next against a change.
 
     A scope guards every read. Outside one, only decisions are guarded: `outside_too`.
+    The output is brought to the host, unless it is wanted `in_place`.
     """
     if not isinstance(array, ArrayNode):
         return array
@@ -214,16 +247,16 @@ def read(array: Any, *, outside_too: bool = False) -> Any:
     refresh(node)
     node.spare = False
     if node.sources & ledger.live and (outside_too or local.state.scope):
-        params = {"expected": detached(node.output), "location": user_location()}
+        params = {"expected": detached(on_host(node.output)), "location": user_location()}
         guards.enforce(apply(guards.GUARD, (array,), params).node, outside_too=outside_too)
-    return node.output
+    return node.output if in_place or node.device is None else on_host(node.output)
 
 
 def _guard_failure(node: Node) -> None:
     """The user's code may catch an exception, and has then learned something of the inputs."""
     if local.state.scope:
         for parent in node.inputs:
-            read(wrap(parent))
+            read(wrap(parent), in_place=True)
 
 
 def pick(outputs: Any, *, position: int) -> Any:

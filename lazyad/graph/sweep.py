@@ -1,6 +1,6 @@
 """The backward sweep. On arrays it is eager mode's gradient; on nodes it records that gradient."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from heapq import heappop, heappush
 from itertools import zip_longest
@@ -13,21 +13,23 @@ from numpy import ndarray
 from lazyad.errors import GradientMismatchError, MissingRuleError, located
 from lazyad.graph.arrays import (
     PYTHON_NUMBERS,
-    as_numeric,
+    detached,
     has_nan,
     read_only,
     type_name,
 )
 from lazyad.graph.cache import restore
+from lazyad.graph.devices import OnDevice
 from lazyad.graph.gradients import Structured, fit, passed_on, zeros_for
-from lazyad.graph.handles import ArrayNode, as_gradient, wrap
-from lazyad.graph.ledger import Source
-from lazyad.graph.nodes import Node, leaf
+from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, wrap
+from lazyad.graph.ledger import Source, ledger
+from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.pruning import is_read
 from lazyad.graph.recomputing import Twins
 from lazyad.graph.record import apply, capture, unpack
 from lazyad.graph.state import local, modes
+from lazyad.graph.transfers import moved
 
 
 @np.errstate(all="ignore")  # a rule may meet 0/0 in a branch that is then discarded
@@ -43,18 +45,17 @@ def sweep(
 
     The results are the caller's to change, unless they are nodes.
     """
-    if not on_nodes:
-        # The chain rule's products differ from plain ones only where those give NaN.
+    # The chain rule's products differ from plain ones only where those give NaN. On a device,
+    # looking for that would mean waiting.
+    if not on_nodes and not (ledger.has_devices and _involves_device(seeds)):
         attempt = _Sweep(seeds, level, on_nodes)
         try:
             attempt.run(stop_at, keep, is_plain=True)
-            if not any(map(has_nan, attempt.results.values())):
+            if attempt.is_committed or not any(map(has_nan, attempt.results.values())):
                 return attempt.results
         except Exception:
             if attempt.is_committed:
                 raise
-        if attempt.is_committed:
-            return attempt.results
     careful = _Sweep(seeds, level, on_nodes)
     careful.run(stop_at, keep, is_plain=False)
     return careful.results
@@ -72,7 +73,7 @@ class _Sweep:
         self.is_committed = False
         for root, seed in seeds.items():
             if root.active & level:
-                seed = _conjugated(seed)
+                seed = _conjugated(moved(seed, root.device) if ledger.has_devices else seed)
                 seed = wrap(capture(seed)) if on_nodes and _is_plain(seed) else seed
                 self.waiting[-root.serial] = root, seed, False
 
@@ -85,15 +86,15 @@ class _Sweep:
     def run(self, stop_at: Container[Node], keep: Any, *, is_plain: bool) -> None:
         level, on_nodes, waiting, results = self.level, self.on_nodes, self.waiting, self.results
         twins = Twins() if on_nodes and (scope := local.state.scope) and scope.sealed else None
-        queue = sorted(waiting)
+        queue, has_devices = sorted(waiting), ledger.has_devices
         while queue:
             node, grad, grad_owned = waiting.pop(heappop(queue))
             operator, inputs = node.operator, node.inputs
             if operator is None or (operator is IDENTITY and node in stop_at):
-                results[node] = _finished(grad, grad_owned)
+                results[node] = _finished(grad, grad_owned, on_nodes)
                 continue
             if keep is not None and keep(node) and type(grad) is not tuple:
-                results[node] = _finished(grad, owned=False)
+                results[node] = _finished(grad, False, on_nodes)
             operands = None
             if operator.own_rules and (
                 rules := operator.plain_rules if is_plain else operator.rules
@@ -127,6 +128,12 @@ class _Sweep:
                 if part is None:
                     continue
                 entry = waiting.get(key := -parent.serial)
+                if (
+                    has_devices
+                    and parent.device is not node.device
+                    and not isinstance(part, Structured)
+                ):
+                    part = moved(fit(part, parent), parent.device)
                 if entry is None:
                     heappush(queue, key)
                     total, owned = None, False
@@ -155,13 +162,22 @@ def _cached(node: Node) -> list[Any]:
         values.append(value := parent.output)
         if value is None:
             is_complete = False
-    if is_complete or (node.operator.partial and len(values) == 2):  # a plain read needs none
-        return values
-    for k, item in enumerate((node, *node.inputs)):
-        if item.output is None and is_read(node, k):
-            restore(item)
-        values[k] = item.output
-    return values
+    if not (is_complete or (node.operator.partial and len(values) == 2)):  # a read needs none
+        for k, item in enumerate((node, *node.inputs)):
+            if item.output is None and is_read(node, k):
+                restore(item)
+            values[k] = item.output
+    return list(map(_as_constant, values)) if ledger.has_devices else values
+
+
+def _as_constant(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_as_constant, value))
+    return wrap(leaf(value)) if type(value) is OnDevice else value
+
+
+def _involves_device(roots: Iterable[Node]) -> bool:
+    return any(node.device for node in ancestors(roots, lambda node: node.active))
 
 
 def _as_nodes(node: Node, twins: Twins | None) -> list[Any]:
@@ -184,11 +200,13 @@ def _conjugated(grad: Any) -> Any:
     return np.conjugate(grad) if grad.dtype.kind == "c" else grad
 
 
-def _finished(grad: Any, owned: bool) -> Any:
+def _finished(grad: Any, owned: bool, on_nodes: bool) -> Any:
     if grad.dtype.kind == "c":
         grad, owned = np.conjugate(grad), True
-    if (owned and type(grad) is ndarray) or isinstance(grad, ArrayNode):
+    if owned and type(grad) is ndarray:
         return grad
+    if isinstance(grad, ArrayNode):
+        return grad if on_nodes else detached(grad.node.output)
     return np.array(grad)
 
 
@@ -198,15 +216,15 @@ def dense_gradients(node: Node, grad: Any) -> tuple[Any, ...]:
     for item in node, *node.inputs:
         if item.output is None:
             restore(item)
-    values = [parent.output for parent in node.inputs]
+    output, *values = _cached(node)
     with np.errstate(all="ignore"):
-        parts = input_gradients(node, wanted, _conjugated(grad), node.output, values)
+        parts = input_gradients(node, wanted, _conjugated(moved(grad, node.device)), output, values)
     found = []
     for parent, is_wanted, part in zip_longest(node.inputs, wanted, parts):
         if isinstance(part, Structured):
             part = part.add_to(None, parent, False, False)
         found.append(
-            _finished(fit(part, parent), False) if is_wanted and part is not None else None
+            _finished(fit(part, parent), False, False) if is_wanted and part is not None else None
         )
     return tuple(found)
 
@@ -251,10 +269,9 @@ def _run_foreign_rules(
         else:
             raise _missing_rule(node, position)
         target = node.inputs[position]
-        if part is None:
-            part = zeros_for(target)
-        elif _is_plain(part):
-            part = as_numeric(part, copy=False)
+        part = zeros_for(target) if part is None else part
+        if _is_plain(part):
+            part = as_constant(part)
         what = f"the gradient that the rule of {operator} gives for argument {position}"
         parts.append(as_gradient(_shaped(operator, part, node, target), target, what))
     return tuple(parts)

@@ -154,7 +154,7 @@ def _dense_layout(x: Any) -> Any:
         x = x.parent
     if x.layout is None:
         output = x.node.output
-        x.layout = np.empty(x.shape, x.dtype) if output is None else np.empty_like(output)
+        x.layout = np.empty_like(output) if type(output) is ndarray else np.empty(x.shape, x.dtype)
     for view in reversed(pending):
         view.layout = _follow(view, view.parent.layout)
     return (pending[0] if pending else x).layout
@@ -280,6 +280,13 @@ def overwrite(x: ArrayNode, fresh: Any) -> None:
     return write(x, (...,), (), fresh)
 
 
+def _same_view(x: Any, base: Any) -> Any:
+    if type(x) is not View:
+        return base
+    operator, scalars, params = x.step
+    return view_of(operator, _same_view(x.parent, base), scalars, params)
+
+
 def _write_to_leaf(
     x: Any, index: Index, arrays: Sequence[Any], value: Any, operator: Operator
 ) -> None:
@@ -290,6 +297,13 @@ def _write_to_leaf(
                 "Write to its .value or under lazyad.no_grad(), or work on a .copy() of it.",
             )
         )
+    if base_of(x).node.device:
+        # The write is made on a copy, so that it gets the same checks as any other.
+        with modes(allowed=-1):
+            copy: Any = np.copy(base_of(x))
+            write(_same_view(x, copy), index, arrays, value, operator)
+        leaves.expose(base_of(x).node)[...] = read(copy, in_place=True).array
+        return
     operands = [read(operand) for operand in (value, *arrays)]
     path = []
     while type(x) is View:

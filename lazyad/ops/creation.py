@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from lazyad.graph.arrays import Shape, stand_in
+from lazyad.graph.devices import OnDevice
 from lazyad.graph.handles import ArrayNode, PythonFloat, wrap
 from lazyad.graph.nodes import leaf
 from lazyad.ops.aliasing import base_of, layout_of
 from lazyad.ops.declare import arr, implements, sample
 from lazyad.ops.selection import as_operand
+from lazyad.ops.views import as_shape
 
 
 def zeros_beside(shape: Shape, dtype: Any) -> Any:
@@ -27,6 +29,11 @@ def zeros_like(
     *,
     device: Any = None,
 ) -> Any:
+    if place := a.node.device if isinstance(a, ArrayNode) else None:
+        zeros = place.zeros(
+            a.shape if shape is None else as_shape(shape), np.dtype(dtype or a.dtype)
+        )
+        return wrap(leaf(OnDevice(place, zeros)))
     return wrap(leaf(np.zeros_like(layout_of(a), dtype, order, shape=shape)))  # type: ignore[call-overload]
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from numpy import generic, ndarray
 
 from lazyad.graph import guards
-from lazyad.graph.arrays import PYTHON_NUMBERS, read_only
+from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric, read_only
 from lazyad.graph.cache import refresh
+from lazyad.graph.devices import device_of
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.ledger import ledger
 from lazyad.graph.operators import Method
@@ -24,7 +25,8 @@ def map_arrays(change: Callable[[Any], Any], data: Any) -> Any:
         return type(data)(map_arrays(change, item) for item in data)
     if type(data) is dict:
         return {key: map_arrays(change, item) for key, item in data.items()}
-    return change(data) if isinstance(data, ArrayNode) or _is_numeric(data, ndarray) else data
+    is_array = isinstance(data, ArrayNode) or _is_numeric(data, ndarray) or device_of(data)
+    return change(data) if is_array else data
 
 
 def arrays_in(data: Any) -> list[Any]:
@@ -78,10 +80,20 @@ def through_numpy(
     arrays = arrays_in((args, kwargs))
     run = with_arrays(function, args, kwargs)
     values = [_fresh_output(array) for array in arrays]
-    result = run(*values)
+    device = next(filter(None, map(device_of, values)), None)
+    if device is not None:
+        values = [device.place(as_numeric(value, copy=False)) for value in values]
+    try:
+        result = run(*values)
+    except TypeError as error:
+        if device is None or "no implementation found" not in str(error):
+            raise
+        raise device.lacks(run.__name__) from None
     several = isinstance(result, tuple | list)
     parts = list(result) if several else [result]
-    if not (parts and all(_is_numeric(part) or type(part) in PYTHON_NUMBERS for part in parts)):
+    if not (
+        parts and all(_is_numeric(p) or type(p) in PYTHON_NUMBERS or device_of(p) for p in parts)
+    ):
         for array in arrays:
             read(array)
         return result
@@ -101,7 +113,7 @@ def through_numpy(
         outputs = unpack(joined)
     for part, output in zip(parts, outputs, strict=True):
         for array, value in zip(arrays, values, strict=True):
-            if type(part) is ndarray and np.may_share_memory(part, value):
+            if type(part) is ndarray and device is None and np.may_share_memory(part, value):
                 freeze(array, output)
     if not several:
         return outputs[0]

@@ -27,6 +27,14 @@ def filled(index: Index, arrays: Sequence[Any]) -> Index:
     return tuple([next(rest) if item is ARRAY else item for item in index])
 
 
+def spelled_out(index: Sequence[Any], rank: int) -> list[Any]:
+    """Give every axis an item. The ellipsis stays, since it keeps index arrays apart."""
+    items = list(index) if any(item is ... for item in index) else [*index, ...]
+    missing = rank - sum(item is not None and item is not ... for item in items)
+    after = items.index(...) + 1
+    return items[:after] + [slice(None)] * missing + items[after:]
+
+
 def block_position(index: Index, ndim: int) -> int:
     """Return where the index arrays' axes stand in the result: in place if adjacent, else first."""
     advanced = [k for k, item in enumerate(index) if item is ARRAY or type(item) is int]

@@ -9,7 +9,7 @@ from numpy import generic, ndarray
 from numpy.lib.array_utils import normalize_axis_index
 
 from lazyad.graph.arrays import as_numeric
-from lazyad.graph.handles import ArrayNode, CachedNode, PythonFloat
+from lazyad.graph.handles import ArrayNode, CachedNode, PythonFloat, as_constant
 from lazyad.graph.record import call
 from lazyad.ops.arithmetic import ASTYPE, cast
 from lazyad.ops.declare import arr, by_running, implements, primitive, sample
@@ -68,8 +68,10 @@ def as_array(data: Any) -> Any:
     """Do what np.asarray does, but return a node if there is one in `data`."""
     if isinstance(data, ArrayNode):
         return call(ASTYPE, data, dtype=data.dtype) if type(data) is PythonFloat else data
-    if type(data) is ndarray or not holds_node(data):
+    if type(data) is ndarray:
         return as_numeric(data, copy=False)
+    if not holds_node(data):
+        return as_constant(data)
     parts = [part if isinstance(part, _STACKABLE) else as_array(part) for part in data]
     joined = call(STACK, *parts, axis=0)
     return joined if len(joined.shape) == 1 else np.copy(joined, order="C")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError
 
-from lazyad.graph.arrays import Shape, namespace
+from lazyad.graph.arrays import Shape
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import call, unpack
@@ -40,7 +40,7 @@ def adjoint(a: Any) -> Any:
 
 
 def eye_like(a: Any) -> Any:
-    return namespace(a).eye(a.shape[-1], dtype=a.dtype)
+    return np.eye(a.shape[-1], dtype=a.dtype)
 
 
 def real_dtype(a: Node) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy import generic, ndarray
 
-from lazyad.compiler.plan import is_native
 from lazyad.graph.arrays import as_numeric
+from lazyad.graph.devices import device_of
 from lazyad.transforms.contents import is_table
 from lazyad.transforms.trees import flatten
 
@@ -17,18 +17,21 @@ IMMUTABLE = (int, float, complex, str, bytes, np.dtype, type, slice, range)
 
 def _is_traced(item: Any) -> bool:
     is_number = type(item) is float or (isinstance(item, generic) and item.dtype.kind in "fiubc")
-    return is_number or isinstance(item, ndarray)
+    return is_number or isinstance(item, ndarray) or device_of(item) is not None
 
 
 def _as_native(item: Any) -> Any:
     if not isinstance(item, ndarray):
         return item
     array = as_numeric(item, copy=False)
-    return array if is_native(array) else array.copy("K")
+    is_readable = array.flags.aligned and not any(step % array.itemsize for step in array.strides)
+    return array if is_readable else array.copy("K")
 
 
 def _traced_key(item: Any) -> Any:
-    return (item.shape, item.strides, item.dtype.type) if type(item) is ndarray else type(item)
+    if type(item) is ndarray or (device := device_of(item)):
+        return item.shape, item.strides, item.dtype.type, type(item) is ndarray or device
+    return type(item)
 
 
 def _static_key(item: Any) -> Any:

@@ -144,6 +144,7 @@ _RULES: dict[str | None, Callable[[Node, Operands, int], Any]] = {
         [
             "identity",
             "barrier",
+            "transfer",
             "solve",
             "triangular_solve",
             "inv",

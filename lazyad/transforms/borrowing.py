@@ -9,12 +9,14 @@ from numpy import generic, ndarray
 
 from lazyad.errors import located
 from lazyad.graph.arrays import as_numeric, detached
+from lazyad.graph.devices import OnDevice, device_of
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.nodes import Node, ancestors
 from lazyad.graph.record import read
 from lazyad.ops.aliasing import ReadOnlyError, layout_of
 
 ARRAY_TYPES = frozenset({ndarray, np.memmap})
+_ALIASING = frozenset({"view", "getitem", "identity", "barrier", "transfer"})
 
 
 def as_value(data: Any) -> Any:
@@ -28,7 +30,7 @@ class Loans(list[tuple[Any, ArrayNode, Node]]):
     """The arrays that a call was given, and the nodes that stand for them."""
 
     def add(self, given: Any, array: Any) -> Any:
-        if isinstance(given, (ndarray, ArrayNode)):
+        if isinstance(given, (ndarray, ArrayNode)) or array.node.device:
             self.append((given, array, array.node))
         return array
 
@@ -39,7 +41,16 @@ class Loans(list[tuple[Any, ArrayNode, Node]]):
             if array.node is node:
                 continue
             found.append(array)
-            others = [other for other, other_array, _ in self if other_array is not array]
+            others = [
+                other
+                for other, other_array, other_node in self
+                if other_array is not array
+                and other_node.device is node.device
+                and (
+                    node.device is None
+                    or isinstance(other, ArrayNode) == isinstance(given, ArrayNode)
+                )
+            ]
             if any(np.shares_memory(layout_of(given), layout_of(other)) for other in others):
                 raise ReadOnlyError(
                     located(
@@ -55,12 +66,22 @@ class Loans(list[tuple[Any, ArrayNode, Node]]):
             return
         roots = [result.node for result in results if isinstance(result, ArrayNode)]
         lent = [given for given, _, _ in self if isinstance(given, ndarray)]
-        for node in ancestors(roots, lambda node: node.serial > since) if lent else ():
+        on_device = {node for given, _, node in self if device_of(given)}
+        for node in ancestors(roots, lambda node: node.serial > since) if lent or on_device else ():
             output = node.output
-            if type(output) is ndarray and any(np.may_share_memory(output, a) for a in lent):
+            if type(output) is OnDevice:
+                is_alias = (
+                    node.inputs
+                    and node.operator.family in _ALIASING
+                    and node.inputs[0] in on_device
+                )
+                if is_alias or node in on_device:
+                    on_device.add(node)
+                    node.output = output.copy()
+            elif type(output) is ndarray and any(np.may_share_memory(output, a) for a in lent):
                 node.output = detached(output)
 
 
 def plain(result: Any) -> Any:
     """Return a node's value for the caller to keep, and anything else as it is."""
-    return detached(read(result)) if isinstance(result, ArrayNode) else result
+    return detached(read(result, in_place=True)) if isinstance(result, ArrayNode) else result

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from lazyad.errors import GradientMismatchError
+from lazyad.graph.devices import device_of, on_host
 from lazyad.graph.handles import require_inexact
+from lazyad.graph.transfers import moved
 from lazyad.transforms.borrowing import as_value, plain
 from lazyad.transforms.grad import grad, value_and_grad
 from lazyad.transforms.trees import flatten, unflatten
@@ -29,14 +31,16 @@ def check_grads(
     if not isinstance(args, tuple | list):
         raise TypeError("args must be a tuple of the function's arguments, such as (x,)")
     leaves, outline = flatten(tuple(args))
-    point = [np.array(as_value(plain(leaf))) for leaf in leaves]
+    values = [as_value(plain(leaf)) for leaf in leaves]
+    point, devices = [np.array(on_host(x)) for x in values], list(map(device_of, values))
     for x in point:
         require_inexact(x.dtype, "an argument", "or bind it to the function")
     point = [x.astype(np.result_type(x, np.float64)) for x in point]
     rng = np.random.default_rng(0)
 
     def function(*arrays: Any) -> Any:
-        return f(*unflatten(outline, arrays))
+        result = f(*unflatten(outline, list(map(moved, arrays, devices))))
+        return [moved(y, None) for y in flatten(result)[0]]
 
     everything = tuple(range(len(point)))
     for current in range(1, order + 1):

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from lazyad.compiler.plan import Plan
-from lazyad.graph.arrays import same_bits
+from lazyad.compiler.plans import compile_plan
+from lazyad.graph.arrays import as_numeric, same_bits
+from lazyad.graph.devices import device_of
 from lazyad.graph.handles import wrap
 from lazyad.graph.ledger import Source
 from lazyad.graph.nodes import ancestors, leaf
@@ -28,6 +29,9 @@ def unchanged_test(thing: Any) -> Callable[[Any], bool] | None:
     if is_table(thing):
         table = thing.copy(deep=True)
         return lambda now: type(now) is type(table) and bool(table.equals(now))
+    if device_of(thing):
+        before = as_numeric(thing, copy=True)
+        return lambda now: same_bits(as_numeric(now, copy=False), before)
     if isinstance(thing, ndarray) and hasattr(thing, "mask"):
         data, mask = np.array(thing.data), np.array(thing.mask)
         return lambda now: same_bits(now.data, data) and same_bits(now.mask, mask)
@@ -61,7 +65,7 @@ def _native_test(array: Any) -> Callable[[Any], bool]:
     node, scope = leaf(words_of(array), Source(may_share=True)), Scope(sealed=True)
     with modes(scope=scope, lazy=False):
         read(wrap(node))
-    plan = Plan([node], [node.output], [], ancestors(scope.guards))
+    plan = compile_plan([node], [], ancestors(scope.guards))
     return lambda now: (
         (now.shape, now.strides, now.dtype) == outline and plan(words_of(now)) is not None
     )

@@ -8,6 +8,7 @@ import numpy as np
 from lazyad.errors import GradientMismatchError
 from lazyad.graph.arrays import detached
 from lazyad.graph.handles import as_gradient
+from lazyad.graph.nodes import Node
 from lazyad.transforms.grad import grad
 from lazyad.transforms.tape import Tape
 from lazyad.transforms.trees import Outline, flatten, tree_map, unflatten
@@ -34,6 +35,11 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     return (tape.value(), pullback, tape.aux()) if has_aux else (tape.value(), pullback)
 
 
+def _ones_for(node: Node) -> Any:
+    ones = np.ones(node.shape, node.dtype)
+    return ones if node.device is None else node.device.place(ones)
+
+
 def pushforward(tape: Tape) -> Callable[[Sequence[Any]], list[Any]]:
     """Return the map from the inputs' tangents to the outputs'.
 
@@ -45,14 +51,17 @@ def pushforward(tape: Tape) -> Callable[[Sequence[Any]], list[Any]]:
         seeds = dict(zip(varied, given))
         return tape.pull([seeds.get(k) for k in range(len(tape.outputs))])
 
-    anywhere = [np.ones(tape.outputs[k].shape, tape.outputs[k].dtype) for k in varied]
+    anywhere = [_ones_for(tape.outputs[k]) for k in varied]
     with np.errstate(all="ignore"):
         transposed = Tape(pull, range(len(varied)), False, anywhere, {})
 
     def push(tangents: Sequence[Any]) -> list[Any]:
         checked = [as_gradient(t, node, "a tangent") for t, node in zip(tangents, tape.inputs)]
         found = dict(zip(varied, transposed.pull(checked)))
-        tangents = [found.get(k, np.zeros(node.shape)) for k, node in enumerate(tape.outputs)]
+        tangents = [
+            found[k] if k in found else (node.device or np).zeros(node.shape, float)
+            for k, node in enumerate(tape.outputs)
+        ]
         return [t[()] if tape.is_scalar_output(k) else t for k, t in enumerate(tangents)]
 
     return push

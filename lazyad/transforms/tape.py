@@ -11,6 +11,7 @@ from numpy import generic, ndarray
 from lazyad.dispatch.scope import around
 from lazyad.graph.arrays import as_numeric
 from lazyad.graph.cache import refresh_all
+from lazyad.graph.devices import device_of
 from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, as_gradient, is_scalar, require_inexact, wrap
 from lazyad.graph.ledger import Source, ledger, tick
@@ -37,7 +38,7 @@ def _checked_positions(positions: Sequence[int], count: int) -> list[int]:
 
 def borrowed(data: Any, loans: Loans) -> Any:
     """Let a function use and overwrite an argument at no cost to the caller."""
-    if type(data) in ARRAY_TYPES and data.dtype.kind in "fiubc":
+    if (type(data) in ARRAY_TYPES and data.dtype.kind in "fiubc") or device_of(data):
         return loans.add(data, wrap(leaf(as_numeric(data, copy=False))))
     if type(data) is tuple:
         return tuple([borrowed(item, loans) for item in data])
@@ -172,7 +173,7 @@ class Tape:
             grad = found[node] if node in found else zeros_for(node)
             if not node.shape and is_scalar(node):
                 grad = grad[()]
-            elif type(grad) is not ndarray:
+            elif isinstance(grad, ArrayNode):
                 grad = np.copy(grad)  # a rule may pass on a view, or one array to two inputs
             grads.append(grad)
         return grads

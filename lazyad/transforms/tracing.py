@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from operator import is_
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy import generic, ndarray
 from numpy.random import bit_generator
 
-from lazyad.compiler.plan import Plan
+from lazyad.compiler.plans import compile_plan
 from lazyad.dispatch.scope import around
 from lazyad.graph.collector import without_collection
+from lazyad.graph.devices import device_of
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source, ledger, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
@@ -19,7 +19,7 @@ from lazyad.graph.state import Scope, local, modes
 from lazyad.ops.aliasing import node_of
 from lazyad.transforms import limits
 from lazyad.transforms.arguments import IMMUTABLE, Arguments
-from lazyad.transforms.borrowing import Loans, plain
+from lazyad.transforms.borrowing import Loans, as_value, plain
 from lazyad.transforms.source import MISS
 from lazyad.transforms.trees import flatten, unflatten
 from lazyad.transforms.versions import Results, Version
@@ -63,7 +63,11 @@ def _entropy_noticed() -> Iterator[None]:
 
 def _is_array(item: Any) -> bool:
     is_plain = type(item) is ndarray or isinstance(item, generic)
-    return isinstance(item, ArrayNode) or (is_plain and item.dtype.kind in "fiubc")
+    return (
+        isinstance(item, ArrayNode)
+        or (is_plain and item.dtype.kind in "fiubc")
+        or bool(device_of(item))
+    )
 
 
 class _Trace:
@@ -72,7 +76,7 @@ class _Trace:
         self.scope, level = Scope(sealed=True, prunes=True), Source(may_share=False)
         self.leaves = leaves = list(arguments.leaves)
         for k in arguments.traced:
-            leaves[k] = self.loans.add(arguments.given[k], wrap(leaf(leaves[k], level)))
+            leaves[k] = self.loans.add(arguments.given[k], wrap(leaf(as_value(leaves[k]), level)))
         self.inputs = [leaves[k].node for k in arguments.traced]
         self.call = args, kwargs = unflatten(arguments.outline, leaves)
         try:
@@ -138,7 +142,7 @@ def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
         return Outcome(trace.eager_result(), None, obstacle, may_pass)
     outer = [node for node in order if not node.inputs and node.sources & ledger.live]
     inputs = [*trace.inputs, *outer]
-    plan = Plan(inputs, [np.asarray(node.output) for node in inputs], trace.outputs, order)
+    plan = compile_plan(inputs, trace.outputs, order)
     version = Version(arguments, watch, outer, plan, trace.results)
     # The plan's own result repeats to the last bit, but a user's op must not run twice.
     result = MISS if plan.calls_python else version(arguments)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from lazyad.compiler.plan import Plan
 from lazyad.graph.handles import is_scalar
 from lazyad.graph.leaves import notice_writes
 from lazyad.graph.ledger import ledger
@@ -33,7 +32,7 @@ class Version:
     """`replay(args, kwargs)` gives the call's result, or MISS if this trace does not fit it."""
 
     def __init__(
-        self, arguments: Arguments, watch: Watch, outer: list[Node], plan: Plan, results: Results
+        self, arguments: Arguments, watch: Watch, outer: list[Node], plan: Any, results: Results
     ) -> None:
         self.plan, self.written = plan, results.written
         # A whole call is one flat function, since a small plan takes under a microsecond.
@@ -42,7 +41,7 @@ class Version:
         variables = _write_checks(source, arguments)
         watch.write_tests(source, "return MISS")
         operands = [
-            variables[k] if type(arguments.leaves[k]) is ndarray else f"asarray({variables[k]})"
+            f"asarray({variables[k]})" if np.isscalar(arguments.leaves[k]) else variables[k]
             for k in arguments.traced
         ]
         arrays = [operand for operand in operands if operand.isidentifier()]
@@ -60,7 +59,8 @@ class Version:
         """Replay on arguments that may have had to be copied."""
         result = self.replay(*unflatten(arguments.outline, arguments.leaves))
         for k in self.written if result is not MISS else ():
-            if not np.may_share_memory(arguments.given[k], arguments.leaves[k]):
+            given, used = arguments.given[k], arguments.leaves[k]
+            if given is not used and not np.may_share_memory(given, used):
                 arguments.given[k][...] = arguments.leaves[k]
         return result
 
@@ -120,9 +120,14 @@ def _fields(instance: Any, names: tuple[str, ...]) -> list[Any] | None:
     return [getattr(instance, name) for name in names]
 
 
-def _write_run(source: FunctionSource, plan: Plan, operands: Sequence[str]) -> list[str]:
+def _write_run(source: FunctionSource, plan: Any, operands: Sequence[str]) -> list[str]:
     """Run the plan, and return the variables of its results."""
     outputs = [f"r{k}" for k in range(len(plan.results))]
+    if plan.device:
+        source.lines.append(f"results = {source.name(plan)}({', '.join(operands)})")
+        _miss_if(source, "results is None")
+        source.lines.append(f"{_list(outputs)} = results")
+        return outputs
     for output, (shape, dtype) in zip(outputs, plan.results):
         source.lines.append(f"{output} = empty({shape}, {source.name(dtype)})")
     source.lines += [
@@ -171,6 +176,7 @@ def _current_values(leaves: Sequence[Node]) -> list[Any]:
 def _cannot_write(targets: Sequence[Any], arrays: Sequence[Any]) -> bool:
     """Tell whether a target is read-only or overlaps another argument, as a trace will report."""
     return any(
-        not target.flags.writeable or sum(np.shares_memory(target, a) for a in arrays) > 1
+        (type(target) is ndarray and not target.flags.writeable)
+        or sum(type(a) is type(target) and np.shares_memory(target, a) for a in arrays) > 1
         for target in targets
     )

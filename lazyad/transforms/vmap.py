@@ -16,6 +16,7 @@ from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.recomputing import as_recorded
 from lazyad.graph.state import local, modes
 from lazyad.ops.aliasing import node_of
+from lazyad.ops.indexing import GETITEM
 from lazyad.transforms.batching import Operand, batched
 from lazyad.transforms.borrowing import Loans
 from lazyad.transforms.tape import borrowed, outside
@@ -29,7 +30,10 @@ def _example(batch: Any, level: Source) -> Any:
     refresh(batch.node)
     batch.node.spare = False
     values = batch.node.output
-    first = values[0] if len(values) else np.ones(values.shape[1:], values.dtype)[()]
+    if not len(batch):
+        values = np.ones((1, *values.shape[1:]), values.dtype)
+    device = batch.node.device
+    first = device.run(GETITEM, values, index=(0,)) if device else values[0]
     return wrap(leaf(first, level, batch.node.active))
 
 

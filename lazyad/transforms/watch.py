@@ -48,7 +48,7 @@ _REFLECTION = frozenset(
 _GLOBAL_OPS = frozenset({"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"})
 _PLAIN_BASES = frozenset({"builtins", "abc", "typing"})
 # Their globals hold nothing that changes a result, and they are too large to read.
-_STATELESS = frozenset({"numpy", "scipy", "pandas", "lazyad"})
+_STATELESS = frozenset({"numpy", "scipy", "pandas", "cupy", "cupyx", "lazyad"})
 # How many calls and attributes deep to follow other installed libraries.
 _LIBRARY_DEPTH = 4
 

@@ -3,16 +3,9 @@
 A call's words are its pointers, then the open loop's extent, then the constants that vary.
 """
 
-from lazyad.compiler.buffers import Buffer
+from lazyad.compiler.buffers import BLOCK_BITS
 from lazyad.compiler.cpu.ir import Function, Value
 from lazyad.compiler.cpu.machine import WIDE_VECTORS
-
-#: A pointer's word holds a block's number in these low bits, and above them an offset in bytes.
-BLOCK_BITS = 20
-
-
-def pointer_word(buffer: Buffer, elements: int = 0) -> int:
-    return int((buffer.offset + elements * buffer.dtype.itemsize) << BLOCK_BITS | buffer.block)
 
 
 def word_address(f: Function, position: int) -> Value:

@@ -10,10 +10,8 @@ from lazyad.compiler.cpu.arithmetic import cast, elementwise
 from lazyad.compiler.cpu.ir import TYPES, Value, literal
 from lazyad.compiler.cpu.loops import Point
 from lazyad.compiler.cpu.schedule import kept_loops
+from lazyad.compiler.kernels import LONGEST_SINGLE_SUM
 from lazyad.compiler.tensors import identity_of
-
-# A float32 sum with more terms per lane than this runs in double, to match NumPy's pairwise sums.
-_LONGEST_SINGLE_SUM = 128
 
 
 class Fold:
@@ -42,7 +40,7 @@ class Fold:
         terms /= loops.width if loops.vector in inner else 1
         # A product that keeps a block of results is as accurate as BLAS, and needs its registers.
         is_product = any(loops.unrolling[k] > 1 for k in self.kept if k != loops.vector)
-        return terms > _LONGEST_SINGLE_SUM and not is_product
+        return terms > LONGEST_SINGLE_SUM and not is_product
 
     def _identity(self, dtype: str) -> Value:
         value = identity_of(self.instruction.detail.fold, np.dtype(dtype))

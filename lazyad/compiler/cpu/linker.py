@@ -2,9 +2,8 @@
 
 import ctypes
 import importlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import takewhile
 from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -12,12 +11,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from lazyad.compiler.assignments import ForeignCall, Repetition
-from lazyad.compiler.cpu.convention import definition, pointer_at, pointer_word, word, word_address
+from lazyad.compiler.buffers import pointer_word
+from lazyad.compiler.cpu.convention import definition, pointer_at, word, word_address
 from lazyad.compiler.cpu.ir import Function, literal
 from lazyad.compiler.cpu.machine import Code
 from lazyad.compiler.cpu.printer import print_kernel
 from lazyad.compiler.cpu.runtime import MOST_THREADS, runtime
-from lazyad.compiler.describing import Call, Catalogue
+from lazyad.compiler.describing import Call, Catalogue, Repeated, flattened, runs_in
 from lazyad.compiler.fusion import Nest
 from lazyad.compiler.kernels import Kernel
 from lazyad.compiler.tiling import Group, Step
@@ -33,11 +33,6 @@ class Segment(NamedTuple):
     kernel_count: int
     #: How many of the arrays that it takes are arguments; the rest are results.
     arguments: int
-
-
-class _Repeated(NamedTuple):
-    repetition: Repetition
-    body: list[Any]
 
 
 class _Compiled:
@@ -117,7 +112,10 @@ def _routine_words(step: ForeignCall) -> list[int]:
 
 class _Table:
     def __init__(self, catalogue: Catalogue, calls: Sequence[Call], arities: Sequence[int]) -> None:
-        self.described, self.kernels = catalogue.kernels, catalogue.finished(calls)
+        self.described, self.kernels = (
+            catalogue.kernels,
+            catalogue.finished(calls, opens_loops=True),
+        )
         self.compiled = _compile([*self.kernels, *arities])
         self.addresses = [self.compiled[kernel].address for kernel in self.kernels]
         self.varying = [
@@ -147,7 +145,7 @@ class _Table:
     def run_of(self, items: Sequence[Any], threads: int, scratch: int) -> int:
         """Write records that end in a null, and return the position of the first."""
         inner = {
-            k: [self.run_of(run, threads, scratch) for run in _runs_in(item)]
+            k: [self.run_of(run, threads, scratch) for run in runs_in(item)]
             for k, item in enumerate(items)
         }
         start = len(self.words)
@@ -156,7 +154,7 @@ class _Table:
                 self.call(item)
             elif isinstance(item, ForeignCall):
                 self.record(self.compiled[len(item.what.parameters)].address, _routine_words(item))
-            elif isinstance(item, _Repeated):
+            elif isinstance(item, Repeated):
                 steps, streams = item.repetition
                 words = [steps, *inner[k], len(streams)]
                 for row, array, (first, step) in streams:
@@ -169,36 +167,6 @@ class _Table:
                 self.links += range(len(self.words) - len(item), len(self.words))
         self.words.append(0)
         return start
-
-
-def _items(steps: Iterator[Step], catalogue: Catalogue) -> list[Any]:
-    """Describe the steps as calls, lists of tiles and loops."""
-    items: list[Any] = []
-    for step in steps:
-        if isinstance(step, Nest):
-            items.append(catalogue.call(step))
-        elif isinstance(step, Group):
-            items.append(catalogue.tiles(step))
-        elif isinstance(step.what, Repetition):
-            body = list(takewhile(lambda s: getattr(s, "what", None) is not step.what, steps))  # noqa: B023
-            if len(body) == 1 and isinstance(body[0], Nest) and not body[0].extents:
-                items.append(catalogue.scalar_loop(body[0], step.what))
-            else:
-                items.append(_Repeated(step.what, _items(iter(body), catalogue)))
-        else:
-            items.append(step)
-    return items
-
-
-def _runs_in(item: Any) -> Sequence[Sequence[Any]]:
-    return item if type(item) is list else [item.body] if type(item) is _Repeated else ()
-
-
-def _flattened(runs: Iterable[Sequence[Any]]) -> Iterator[Any]:
-    for run in runs:
-        for item in run:
-            yield item
-            yield from _flattened(_runs_in(item))
 
 
 def _cycles(step: Step) -> float:
@@ -221,8 +189,8 @@ def link(
 ) -> list[Segment]:
     """Return the native function of each run of steps. The first checks the arguments."""
     catalogue = Catalogue()
-    items = [_items(iter(steps), catalogue) for steps in segments]
-    flat = list(_flattened(items))
+    items = [catalogue.items(iter(steps)) for steps in segments]
+    flat = list(flattened(items))
     calls = [item for item in flat if isinstance(item, Call)]
     table = _Table(
         catalogue, calls, [len(i.what.parameters) for i in flat if isinstance(i, ForeignCall)]

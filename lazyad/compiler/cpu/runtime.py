@@ -15,8 +15,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from lazyad.compiler.buffers import FIRST_ARGUMENT, SCRATCH
-from lazyad.compiler.cpu.convention import BLOCK_BITS
+from lazyad.compiler.buffers import BLOCK_BITS, FIRST_ARGUMENT, SCRATCH
 from lazyad.compiler.cpu.machine import Code, address_of
 
 MOST_THREADS = 256

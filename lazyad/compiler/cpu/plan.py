@@ -1,21 +1,17 @@
-"""A compiled graph, and the pipeline that makes one."""
+"""A compiled graph on the CPU."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from lazyad.compiler.assignments import ForeignCall, write_out
+from lazyad.compiler.assignments import ForeignCall
 from lazyad.compiler.buffers import ARENA, FIRST_ARGUMENT, Buffer
 from lazyad.compiler.cpu.linker import Segment, link
-from lazyad.compiler.fusion import fuse
-from lazyad.compiler.lowering import Input, PythonCall
-from lazyad.compiler.memory import aligned, plan_memory
-from lazyad.compiler.placement import place
-from lazyad.compiler.rolling import lower
-from lazyad.compiler.tensors import Program, Tensor, unreshaped
-from lazyad.compiler.tiling import Step, tile
+from lazyad.compiler.lowering import Input
+from lazyad.compiler.memory import aligned
+from lazyad.compiler.pipeline import scheduled
 from lazyad.graph.arrays import Shape
 from lazyad.graph.cache import evaluate
 from lazyad.graph.collector import without_collection
@@ -36,13 +32,6 @@ def thread_count() -> int:
     return int(setting)
 
 
-def is_native(array: Any) -> bool:
-    """Tell whether kernels can read this array as it lies in memory."""
-    return bool(
-        type(array) is np.ndarray and array.flags.aligned and array.dtype.isnative
-    ) and not any(stride % array.itemsize for stride in array.strides)
-
-
 class Plan:
     """Computes `outputs` from new values of `inputs`, through the nodes and guards in `order`.
 
@@ -51,6 +40,7 @@ class Plan:
     """
 
     run: Callable[..., int]
+    device = None
 
     @without_collection
     def __init__(
@@ -60,32 +50,17 @@ class Plan:
         outputs: Sequence[Node],
         order: Sequence[Node],
     ) -> None:
+        examples, threads = list(map(np.asarray, examples)), thread_count()
         specs = [Input(k, a.shape, a.dtype, a.strides) for k, a in enumerate(examples)]
-        threads = thread_count()
-        with np.errstate(all="ignore"):
-            program, results = lower(dict(zip(inputs, specs, strict=True)), outputs, order)
-            results = _with_own_buffers(program, results)
-            assignments = write_out(
-                place(program, results), FIRST_ARGUMENT + len(inputs) + len(results)
-            )
-            for block, tensor in enumerate(results, FIRST_ARGUMENT + len(inputs)):
-                tensor.buffer.block, tensor.buffer.is_loaded = block, True
-            steps = tile(fuse(assignments), threads)
-            arena, scratch, self._constants = plan_memory(steps)
-            self._pieces = list(_split_at_python_calls(steps))
-            native = [piece for piece in self._pieces if isinstance(piece, list)]
-            self._segments = link(native, examples, self._constants, arena, scratch, threads)
-        self._pieces = [piece for piece in self._pieces if not isinstance(piece, list)]
-        self._workspace_bytes = arena + threads * scratch
+        steps = scheduled(dict(zip(inputs, specs, strict=True)), outputs, order, threads)
+        segments = link(steps.runs, examples, steps.constants, steps.arena, steps.scratch, threads)
+        self._workspace_bytes = steps.arena + threads * steps.scratch
         self.results = [(node.shape, node.dtype) for node in outputs]
         #: The workspaces that no call is using.
         self.idle: list[Any] = []
-        self.calls_python = bool(self._pieces)
-        self.kernel_count = self._segments[0].kernel_count
+        self.calls_python, self.kernel_count = bool(steps.calls), segments[0].kernel_count
         self.run = (
-            _in_turns(self._segments, self._pieces, self._constants)
-            if self._pieces
-            else self._segments[0].run
+            _in_turns(segments, steps.calls, steps.constants) if steps.calls else segments[0].run
         )
 
     def new_workspace(self) -> Any:
@@ -101,29 +76,6 @@ class Plan:
         status = self.run(workspace, *arguments, *results)
         self.idle.append(workspace)
         return None if status else results
-
-
-def _with_own_buffers(program: Program, results: Sequence[Tensor]) -> list[Tensor]:
-    """Make sure that each result can be computed straight into the array that is returned."""
-    found: dict[Tensor, None] = {}
-    for tensor in map(unreshaped, results):
-        if tensor in found or tensor.op in ("input", "constant", "view", "empty"):
-            op, args = ("copy", (tensor,)) if tensor.size else ("empty", ())
-            tensor = program.new(op, args, None, tensor.shape, tensor.dtype)
-        found[tensor] = None
-    return list(found)
-
-
-def _split_at_python_calls(steps: Sequence[Step]) -> Iterator[Any]:
-    """Yield lists of native steps, the first and last perhaps empty, with a Python call between."""
-    native: list[Step] = []
-    for step in steps:
-        if isinstance(step, ForeignCall) and isinstance(step.what, PythonCall):
-            yield from (native, step)
-            native = []
-        else:
-            native.append(step)
-    yield native
 
 
 def _in_turns(
@@ -148,10 +100,14 @@ def _in_turns(
                 if status:
                     break
                 buffers, values = iter(operands), []
-                for shape, dtype, detail in call.operands:
-                    value = detail if shape is None else array_of(next(buffers), shape, dtype)
-                    is_scalar = shape == () and detail not in (np.ndarray, type(None))
-                    values.append(detail(value[()]) if is_scalar else value)
+                for operand in call.operands:
+                    shape, dtype, detail = operand
+                    is_given = shape is None
+                    values.append(
+                        detail
+                        if is_given
+                        else operand.as_seen(array_of(next(buffers), shape, dtype))
+                    )
                 try:
                     output = evaluate(call.recipe, values)
                 except Exception:  # run eagerly, it is raised again where the user can catch it

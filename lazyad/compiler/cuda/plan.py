@@ -1,0 +1,159 @@
+"""A compiled graph on a GPU. All of it runs there, also what was recorded on the host."""
+
+import threading
+from collections.abc import Sequence
+from math import ceil, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazyad.compiler.assignments import ForeignCall
+from lazyad.compiler.buffers import ARENA, FIRST_ARGUMENT, Buffer
+from lazyad.compiler.cuda.linker import BOUND_AT_ONCE, Launch, Linked
+from lazyad.compiler.lowering import Input
+from lazyad.compiler.pipeline import scheduled
+from lazyad.graph.cache import evaluate
+from lazyad.graph.collector import without_collection
+from lazyad.graph.devices import OnDevice, device_of, on_host
+from lazyad.graph.nodes import Node
+
+#: A multiply-add is fused only where a kernel asks for that.
+OPTIONS = ("--fmad=false",)
+
+
+class _Workspace(NamedTuple):
+    """What the calls on one stream share. A CUDA graph keeps no array alive, so this does."""
+
+    arena: Any
+    scratch: Any
+    table: Any
+    graphs: list[Any]
+
+
+def _form(value: Any) -> tuple[Any, ...]:
+    """Return what a plan assumes of an argument. One from the host is uploaded in C order."""
+    if device := device_of(value):
+        array = value.array if type(value) is OnDevice else value
+        return device, array.shape, array.dtype, array.strides
+    array = np.asarray(value)
+    strides = tuple(array.itemsize * prod(array.shape[k + 1 :]) for k in range(array.ndim))
+    return None, array.shape, array.dtype, strides
+
+
+class CudaPlan:
+    """Like `Plan`, but a call only enqueues its work, unless that has a check to be waited for."""
+
+    @without_collection
+    def __init__(
+        self,
+        device: Any,
+        inputs: Sequence[Node],
+        examples: Sequence[Any],
+        outputs: Sequence[Node],
+        order: Sequence[Node],
+    ) -> None:
+        self.device, self._forms = device, list(map(_form, examples))
+        specs = [Input(k, *form[1:]) for k, form in enumerate(self._forms)]
+        self._steps = scheduled(dict(zip(inputs, specs, strict=True)), outputs, order, threads=0)
+        self.linked = Linked(self._steps.runs)
+        self.results = [(node.shape, node.dtype, node.device) for node in outputs]
+        self.calls_python, self.kernel_count = bool(self._steps.calls), self.linked.kernel_count
+        self._constants = device.place(self._steps.constants)
+        self._workspaces: dict[int, _Workspace] = {}
+        self._lock = threading.RLock()
+        with device.selected():
+            self._module = device.xp.RawModule(code=self.linked.source, options=OPTIONS)
+            names = {launch.name for s in self.linked.segments for launch in s.launches}
+            self._functions = {name: self._module.get_function(name) for name in (*names, "bind")}
+
+    def __call__(self, *arguments: Any) -> list[Any] | None:
+        """Return the results, or None if the graph has to be run eagerly to see what is wrong."""
+        if list(map(_form, arguments)) != self._forms:
+            return None
+        device, cupy = self.device, self.device.xp
+        with self._lock, device.selected():
+            arrays = [
+                value if form[0] is device and type(value) is not OnDevice else self._placed(value)
+                for value, form in zip(arguments, self._forms)
+            ]
+            results = [cupy.empty(shape, dtype) for shape, dtype, _ in self.results]
+            if not self._run([*arrays, *results]):
+                return None
+        return [r if place else device.download(r) for r, (*_, place) in zip(results, self.results)]
+
+    def _placed(self, value: Any) -> Any:
+        return self.device.place(
+            value if type(value) is OnDevice else np.asarray(value, order="C").copy()
+        )
+
+    def _run(self, arrays: list[Any]) -> bool:
+        stream = self.device.xp.cuda.get_current_stream()
+        if stream.ptr not in self._workspaces:
+            self._workspaces[stream.ptr] = self._new_workspace(len(arrays))
+        space = self._workspaces[stream.ptr]
+        blocks = [
+            array.data.ptr for array in (space.arena, space.scratch, self._constants, *arrays)
+        ]
+        for first in range(0, len(blocks), BOUND_AT_ONCE):
+            words = (blocks[first:] + [0] * BOUND_AT_ONCE)[:BOUND_AT_ONCE]
+            self._functions["bind"]((1,), (1,), (space.table, first, space.scratch, *words))
+        calls = [*self._steps.calls, None]
+        for segment, graph, call in zip(self.linked.segments, space.graphs, calls, strict=True):
+            if graph is not None:
+                graph.launch(stream)
+            if segment.has_checks and self.device.download(space.scratch[:1])[0]:
+                return False
+            if call is not None and not self._call(call, space, arrays):
+                return False
+        return True
+
+    def _new_workspace(self, arrays: int) -> _Workspace:
+        cupy = self.device.xp
+        table = cupy.empty(
+            ceil((FIRST_ARGUMENT + arrays) / BOUND_AT_ONCE) * BOUND_AT_ONCE, np.int64
+        )
+        arena, scratch = (cupy.empty(n, np.uint8) for n in (self._steps.arena, self.linked.scratch))
+        graphs = [
+            self._captured(s.launches, table) if s.launches else None for s in self.linked.segments
+        ]
+        return _Workspace(arena, scratch, table, graphs)
+
+    def _captured(self, launches: Sequence[Launch], table: Any) -> Any:
+        # The default stream cannot capture.
+        with self.device.xp.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                for name, grid, block, words in launches:
+                    self._functions[name](grid, (block,), (table, *words))
+            finally:
+                graph = stream.end_capture()
+        return graph
+
+    def _call(self, step: ForeignCall, space: _Workspace, arrays: Sequence[Any]) -> bool:
+        """Run a node that has no lowering, through CuPy or, if it is the host's, through NumPy."""
+        device, call, buffers = self.device, step.what, iter(step.operands)
+
+        def array_of(buffer: Buffer, shape: Any, dtype: Any) -> Any:
+            if buffer.block < FIRST_ARGUMENT:
+                block = space.arena if buffer.block == ARENA else self._constants
+                return device.xp.ndarray(shape, dtype, block.data + buffer.offset)
+            given = arrays[buffer.block - FIRST_ARGUMENT]
+            is_whole = buffer.block - FIRST_ARGUMENT < len(self._forms) and given.dtype == dtype
+            return given if is_whole else device.xp.ndarray(shape, dtype, given.data)
+
+        values = []
+        for operand in call.operands:
+            if operand.shape is None:
+                values.append(operand.detail)
+                continue
+            value = OnDevice(device, array_of(next(buffers), operand.shape, operand.dtype))
+            values.append(value if call.recipe.device else operand.as_seen(on_host(value)))
+        try:
+            with np.errstate(all="ignore"):
+                output = evaluate(call.recipe, values)
+        except Exception:  # run eagerly, it is raised again where the user can catch it
+            return False
+        parts = output if type(output) is tuple else (output,)
+        for buffer, form, part in zip(step.results, call.results, parts, strict=True):
+            array_of(buffer, *form)[...] = device.cast(part, form[1])
+        return True
