@@ -72,7 +72,7 @@ def peak_megabytes(call):
 
 
 def checkpoint():
-    u = rng.random(20_000)
+    u = rng.random(100_000)
     for mode, transform in ("eager", la.grad), ("jit", lambda f: la.jit(la.grad(f))):
         stored, recomputed = (
             peak_megabytes(partial(transform(simulation), 0.01, u, block))

@@ -1,6 +1,6 @@
 """Automatic differentiation for the NumPy code that you already have."""
 
-from lazyad import devices, dispatch, ops  # noqa: F401 - they give nodes their behaviour
+from lazyad import batched, devices, dispatch, ops  # noqa: F401 - they give nodes their behaviour
 from lazyad.dispatch.scope import trace
 from lazyad.errors import (
     ConversionError,
@@ -51,6 +51,7 @@ __all__ = [
     "arg",
     "args",
     "backward",
+    "batched",
     "check_grads",
     "checkpoint",
     "constant",

@@ -222,7 +222,18 @@ def _compiled(code, options):
         callers.append(f'extern "C" void call_{name}(long long* w) {{ {name}({args}); }}')
     with tempfile.TemporaryDirectory() as folder:
         shim, output = Path(__file__).with_name("cuda_shim.h"), f"{folder}/kernels.so"
-        command = ["g++", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-include", shim, "-xc++", "-", "-o", output]
+        command = [
+            "g++",
+            "-shared",
+            "-fPIC",
+            "-Wl,-Bsymbolic",
+            "-include",
+            shim,
+            "-xc++",
+            "-",
+            "-o",
+            output,
+        ]
         subprocess.run(command, input="\n".join([code, *callers]), text=True, check=True)
         return ctypes.CDLL(output), kernels
 

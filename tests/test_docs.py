@@ -1,5 +1,6 @@
 """The examples in the docs run, and the fits to real data are good."""
 
+import importlib
 import re
 import runpy
 from pathlib import Path
@@ -27,3 +28,22 @@ def test_fits_to_real_data(capsys):
     assert len(errors) == 4 and max(errors) < 1e-7
     assert float(re.search(r"tumours: (\S+)%", printed)[1]) > 95
     assert float(re.search(r"species: (\S+)", printed)[1]) > 0.9
+
+
+#: By recipe: a smaller problem, and how far from the truth its fit may be.
+RECIPES = {
+    "kalman_filters": ({"tracks": 20, "times": 100, "steps": 60}, 0.2),
+    "matrix_product_state": ({"length": 6, "chains": 2, "steps": 400}, 2e-3),
+    "small_gaussian_processes": ({"count": 40, "steps": 50}, 0.15),
+}
+
+
+def fitted(name, device, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
+    return importlib.import_module(name).main(device, **RECIPES[name][0])
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipe_on_both_devices(name, monkeypatch, cupy):
+    errors = [fitted(name, device, monkeypatch) for device in ("cpu", "cuda")]
+    assert 0 < errors[0] < RECIPES[name][1] and errors[1] == pytest.approx(errors[0], rel=0.05)

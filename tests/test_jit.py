@@ -232,7 +232,7 @@ def test_a_function_that_never_settles_gives_up_and_stays_right():
 
 
 def test_a_trace_past_the_limit_runs_uncompiled(monkeypatch):
-    monkeypatch.setattr(limits, "LARGEST_GRAPH", 2)
+    monkeypatch.setattr(limits, "LARGEST_GRAPH", 1)
     with pytest.warns(la.UncompiledWarning, match="nodes"):
         assert_allclose(la.jit(lambda x: np.sin(x) * 2)(X), 2 * np.sin(X))
 

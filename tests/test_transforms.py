@@ -184,14 +184,14 @@ def test_forward_mode_keeps_its_levels_apart():
 @both_modes
 def test_checkpoint_gives_the_same_gradient_in_a_tenth_of_the_memory(mode):
     def advance(u, rate):
-        for _ in range(20):
+        for _ in range(25):
             u = u + rate * np.sin(u)
             u[0] = u[-1]
         return u
 
     def simulation(rate, block):
-        u = np.linspace(0, 1, 30_000)
-        for _ in range(25):
+        u = np.linspace(0, 1, 50_000)
+        for _ in range(40):
             u = block(u, rate)
         return np.sum(u)
 

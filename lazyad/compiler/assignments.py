@@ -27,6 +27,7 @@ Expression = tuple[Any, ...]
 _LONG = 8
 _MOST_COPIES = 16
 _WORTH_MORE_CODE = 4096
+_WORTH_MANY_COPIES = 32  # trips of the loops that remain
 _TRUE, _FALSE = ("constant", "?", True), ("constant", "?", False)
 
 
@@ -96,6 +97,9 @@ def _points(shape: Shape, may_unroll: bool = True) -> tuple[Shape, tuple[Index, 
             )
             if fits and (axis > last_long or prod(shape) >= _WORTH_MORE_CODE):
                 unrolled.add(axis)
+        copies = prod(shape[axis] for axis in unrolled)
+        if copies > SHORT and prod(shape) < _WORTH_MANY_COPIES * copies:
+            return _points(shape, False)
     loops = [axis for axis in range(len(shape)) if axis not in unrolled]
     extents = tuple(shape[axis] for axis in loops)
     choices = [
@@ -236,6 +240,14 @@ def _layout(
             rank = {axis: rows.index(index[axis][1:]) for axis in axes}
             return tuple(sorted(range(len(shape)), key=lambda axis: rank.get(axis, -1)))
     return tuple(range(len(shape)))
+
+
+def _steps_across(row: affine.Affine, reads: Sequence[tuple[Access, bool]]) -> bool:
+    """Tell whether every operand has this axis, and none has it innermost: a stack's, as given."""
+    return all(
+        row in access.index and access.index[access.buffer.axes_outermost_first()[-1]] != row
+        for access, _ in reads
+    )
 
 
 class _Writer:
@@ -428,11 +440,15 @@ class _Writer:
         body = _Body(extents)
         values = [body.folded(fold, operand, group) for group in groups.values()]
         first = next(iter(groups))
-        buffer = Buffer(
-            tensor.shape,
-            tensor.dtype,
-            _layout(tensor.shape, () if is_product else body.reads, first),
-        )
+        order = _layout(tensor.shape, () if is_product else body.reads, first)
+        if (
+            is_product
+            and order
+            and tensor.shape[-1] > SHORT
+            and _steps_across(first[order[-1]], body.reads)
+        ):
+            order = tuple(range(len(order)))
+        buffer = Buffer(tensor.shape, tensor.dtype, order)
         op = "reduce" if affine.ignored_axes(first, extents) else "store"
         statements = [
             Statement(op, Access(buffer, kept, len(kept)), value, fold if op == "reduce" else None)

@@ -18,6 +18,8 @@ from lazyad.graph.nodes import Node
 
 #: Matrices up to this order are eliminated entry by entry, which vectorises across a stack.
 _SMALL_ORDER = 4
+#: The same goes, on the CPU, for larger ones in a stack that repays the time to compile them.
+_LARGEST_ORDER, _TALL_STACK = 8, 64
 #: BLAS takes the products whose operands outgrow the cache, and so need its blocking.
 _BLAS_BYTES = 1 << 21
 _BLAS_SIDE = 64
@@ -168,6 +170,11 @@ def _convolve(program: Program, node: Node, a: Tensor, v: Tensor) -> Tensor:
     return program.reduce("add", terms, [1])
 
 
+def _is_written_out(program: Program, batch: Shape, n: int) -> bool:
+    is_tall = prod(batch) >= _TALL_STACK and not program.for_gpu
+    return n <= (_LARGEST_ORDER if is_tall else _SMALL_ORDER)
+
+
 def _entries(program: Program, matrices: Tensor) -> Rows:
     m, n = matrices.shape[-2:]
     return [[Symbol(program, matrices).entry(i, j) for j in range(n)] for i in range(m)]
@@ -219,7 +226,7 @@ def _triangular_solve(program: Program, node: Node, a: Tensor, b: Tensor) -> Ten
     if not (a.size and b.size):
         raise NoLoweringError
     batch, (n, columns), lower = node.shape[:-2], node.shape[-2:], node.params["lower"]
-    if n <= _SMALL_ORDER and columns <= 2 * _SMALL_ORDER:
+    if _is_written_out(program, batch, n) and columns <= _LARGEST_ORDER:
         way = slice(None, None, -1 if lower else 1)
         rows = [
             left[way] + right for left, right in zip(_entries(program, a), _entries(program, b))
@@ -247,7 +254,7 @@ def _solve(program: Program, node: Node, a: Tensor, b: Tensor) -> Tensor:
     if not (a.size and b.size):
         raise NoLoweringError
     batch, (n, columns) = node.shape[:-2], node.shape[-2:]
-    if n <= _SMALL_ORDER and columns <= 2 * _SMALL_ORDER:
+    if _is_written_out(program, batch, n) and columns <= _LARGEST_ORDER:
         joined = zip(_entries(program, a), _entries(program, b), strict=True)
         rows, _ = _eliminated([left + right for left, right in joined])
         return _assembled(program, _substituted(program, rows), node.shape)
@@ -274,7 +281,7 @@ def _pivots(program: Program, a: Tensor) -> tuple[Callable[[str, Callable[..., A
         raise NoLoweringError
     batch, n, last = a.shape[:-2], a.shape[-1], [len(a.shape) - 2]
     one = Symbol(program, program.scalar(1, a.dtype, batch))
-    if n <= _SMALL_ORDER:
+    if _is_written_out(program, batch, n):
         rows, swaps = _eliminated(_entries(program, a))
         sign = reduce(lambda sign, swap: where(swap, -sign, sign), swaps, one)
         folds = {"add": add, "multiply": mul}
@@ -328,7 +335,7 @@ def _cholesky(program: Program, node: Node, a: Tensor) -> Tensor:
         raise NoLoweringError
     batch, n = a.shape[:-2], a.shape[-1]
     zero = Symbol(program, program.scalar(0, a.dtype))
-    if n > _SMALL_ORDER:
+    if not _is_written_out(program, batch, n):
         factor, status = _call(
             program, "potrf", batch, b"U", n, ("overwritten", a), n, ("new", batch, _INT)
         )

@@ -20,7 +20,7 @@ from lazyad.graph.sweep import IDENTITY
 
 _FOLDS = {"logical_or": "maximum", "logical_and": "minimum"}
 # How many leading inputs of a linear op hold data; the rest are indices.
-_DATA_INPUTS = {"barrier": 1, "view": 1, "getitem": 1, "write": 2, "join": 1 << 30}
+_DATA_INPUTS = {"barrier": 1, "trace": 1, "view": 1, "getitem": 1, "write": 2, "join": 1 << 30}
 _NEVER_RAISE = (np.add, np.subtract, np.multiply, np.negative, np.positive, np.absolute)
 
 
@@ -284,9 +284,17 @@ class Lowering:
             return program.reshape(base, node.shape)
         if function is np.broadcast_to:
             return program.broadcast(base, node.shape)
-        offset, last = node.params["offset"], len(node.shape) - 1
-        rows = [affine.moving(last, node.shape, max(start, 0)) for start in (-offset, offset)]
-        return program.view(base, (*affine.identity(node.shape)[:-1], *rows), node.shape)
+        return self._diagonal_of(base, node.shape, node.params["offset"])
+
+    def _diagonal_of(self, base: Tensor, shape: Shape, offset: int) -> Tensor:
+        rows = [affine.moving(len(shape) - 1, shape, max(start, 0)) for start in (-offset, offset)]
+        return self.program.view(base, (*affine.identity(shape)[:-1], *rows), shape)
+
+    def _trace(self, node: Node) -> Tensor:
+        base = self.tensor(node.inputs[0])
+        return self.program.reduce(
+            "add", self._diagonal_of(base, base.shape[:-1], 0), [len(node.shape)]
+        )
 
     def _getitem(self, node: Node) -> Tensor:
         base, *arrays = map(self.tensor, node.inputs)

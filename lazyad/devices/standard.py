@@ -147,7 +147,10 @@ class StandardDevice(Device):
         if not isinstance(ufunc, np.ufunc):
             return self.ufunc(function)(*map(self.place, values))
         kinds = [type(x) if type(x) in (int, float, complex) else describe(x)[1] for x in values]
-        args = self._typed(values, ufunc.resolve_dtypes((*kinds, None)))
+        is_logical = ufunc.__name__.startswith("logical")
+        args = self._typed(
+            values, [dtype] * 2 if is_logical else ufunc.resolve_dtypes((*kinds, None))
+        )
         result = self.ufunc(ufunc)(*args)
         if operator.ufunc is None:
             return result
@@ -180,6 +183,9 @@ class StandardDevice(Device):
 
     def diagonal(self, array: Any, offset: int) -> Any:
         return self.xp.linalg.diagonal(array, offset=offset)
+
+    def _trace(self, operator: Any, dtype: Any, x: Any) -> Any:
+        return self.xp.sum(self.diagonal(self.place(x), 0), axis=-1)
 
     def _join(self, operator: Any, *parts: Any, axis: int) -> Any:
         dtype = np.result_type(*(describe(part)[1] for part in parts))
@@ -267,20 +273,13 @@ class StandardDevice(Device):
         target, where = self.place(x), self.index(x.shape, index, arrays)
         is_sum = operator.ufunc is np.add
         value = self.cast(value, x.dtype)
-        if any(getattr(item, "ndim", 0) for item in where) or not all(map(_is_static, where)):
-            self.scatter(target, where, value, is_sum=is_sum)
+        if all(item is None or item is ... or type(item) in (int, slice) for item in where):
+            view = target[where]
+            value = self.xp.reshape(value, value.shape[-view.ndim :] if view.ndim else ())
+            view[...] = view + value if is_sum else value
         else:
-            value = _without_spare_axes(self.xp, value, target[where].ndim)
-            target[where] = target[where] + value if is_sum else value
+            self.scatter(target, where, value, is_sum=is_sum)
         return target
 
     def scatter(self, target: Any, index: tuple[Any, ...], value: Any, *, is_sum: bool) -> None:
         raise self.lacks("writing at an array of positions")
-
-
-def _is_static(item: Any) -> bool:
-    return item is None or item is ... or type(item) in (int, slice)
-
-
-def _without_spare_axes(xp: Any, value: Any, ndim: int) -> Any:
-    return xp.reshape(value, value.shape[value.ndim - ndim :]) if value.ndim > ndim else value

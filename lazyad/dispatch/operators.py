@@ -14,6 +14,7 @@ from lazyad.ops.declare import UFUNCS
 from lazyad.ops.joining import as_array
 from lazyad.ops.products import sparse_product
 from lazyad.ops.python_floats import ARITHMETIC
+from lazyad.ops.structured import Matrices
 from lazyad.ops.subscripts import assign, subscript
 
 _COMMONEST: dict[Any, Binary] = {
@@ -93,11 +94,14 @@ def _between_floats(ufunc: Any) -> tuple[Binary, Binary]:
 
 
 def _or_sparse(matmul: Binary) -> Binary:
-    return lambda x, a: (
-        sparse_product(a.T, x.T).T
-        if not isinstance(a, ArrayNode) and hasattr(a, "tocoo")
-        else matmul(x, a)
-    )
+    def product(x: Any, a: Any) -> Any:
+        if isinstance(a, ArrayNode):
+            return matmul(x, a)
+        if isinstance(a, Matrices):
+            return NotImplemented
+        return sparse_product(a.T, x.T).T if hasattr(a, "tocoo") else matmul(x, a)
+
+    return product
 
 
 def _unary(operator: Any) -> Callable[[Any], Any]:

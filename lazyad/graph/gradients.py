@@ -21,6 +21,12 @@ class Structured:
     """A gradient that is not made dense until it is added to the rest."""
 
     __slots__ = ()
+    #: `gradient(node, grad)` hands it to the user as it is.
+    is_public = False
+
+    def is_taken_by(self, target: Node) -> bool:
+        """Tell whether a node's rules can use this gradient as it is."""
+        return False
 
     def add_to(self, total: Any, target: Node, owned: bool, grad_owned: bool) -> Any:
         """Return `total` (None for zero) plus this gradient, in an array that nothing else uses.

@@ -61,7 +61,10 @@ def prune(scope: Scope, node: Node) -> None:
         if handle is None or (type(handle) is CachedNode and handle.node is not old):
             old.output = None
             watched.remove(old)
-    is_large = type(node.output) in (ndarray, OnDevice) and prod(node.shape) >= LARGE
+    output = node.output
+    if type(output) is ndarray and type(output.base) is ndarray:
+        output = output.base  # even a small view keeps all of that alive
+    is_large = type(output) in (ndarray, OnDevice) and prod(output.shape) >= LARGE
     may_recompute = node.sources and node.operator.trusted and not node.active & VARIABLES
     if is_large and may_recompute and not (is_differentiated and is_read(node, 0)):
         watched[:] = [*watched[-_MOST_WATCHED:], node]

@@ -219,8 +219,12 @@ def _bind(node: Node, scope: Scope | None) -> None:
     """Put a new node under the guards that are in force."""
     if scope is None or not scope.sealed:
         node.guards = guards.binding(node.sources) if node.sources & ledger.guarded else ()
-    elif errors_are_raised():
-        scope.obstacle = "it asks np.errstate for exceptions, which only NumPy can raise"
+    else:
+        if not scope.room:
+            scope.when_full(scope)
+        scope.room -= 1
+        if errors_are_raised():
+            scope.obstacle = "it asks np.errstate for exceptions, which only NumPy can raise"
     if scope is not None:
         node.guards += scope.guards
     for guard in node.guards:

@@ -3,19 +3,32 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Any
 
 
 class Scope:
     """What a transform or trace() has seen, shared with the scopes nested in it."""
 
-    __slots__ = ("guards", "obstacle", "packages", "prunes", "sealed", "watched")
+    __slots__ = (
+        "guards",
+        "obstacle",
+        "packages",
+        "prunes",
+        "room",
+        "sealed",
+        "watched",
+        "when_full",
+    )
 
     def __init__(self, *, sealed: bool = False, prunes: bool = False) -> None:
         #: The latest guard, which leads back to the earlier ones.
         self.guards: tuple[Any, ...] = ()
         #: What is recorded is for the compiler, and shares no guards with the graphs outside.
         self.sealed = sealed
+        #: How many more nodes a sealed scope may record, and what to call after that.
+        self.room: float = inf
+        self.when_full: Any = None
         #: Why what was recorded must not be compiled.
         self.obstacle: str | None = None
         #: Installed packages whose functions are being transformed, and so count as the user's.

@@ -79,7 +79,7 @@ class _Sweep:
 
     def _commit(self, grad: Any) -> None:
         so_far = grad, *self.results.values(), *(entry[1] for entry in self.waiting.values())
-        if any(map(has_nan, so_far)):
+        if any(isinstance(part, Structured) or has_nan(part) for part in so_far):
             raise FloatingPointError
         self.is_committed = True
 
@@ -139,8 +139,14 @@ class _Sweep:
                     total, owned = None, False
                 else:
                     _, total, owned = entry
+                    if not owned and type(total) is not ndarray and isinstance(total, Structured):
+                        total, owned = total.add_to(None, parent, False, False), True
+                        waiting[key] = parent, total, owned
                 if type(part) is not ndarray and isinstance(part, Structured):
-                    waiting[key] = parent, part.add_to(total, parent, owned, grad_owned), True
+                    if part.is_public and total is None and not keep and part.is_taken_by(parent):
+                        waiting[key] = parent, part, False
+                    else:
+                        waiting[key] = parent, part.add_to(total, parent, owned, grad_owned), True
                     continue
                 if part.shape != parent.shape or part.dtype is not parent.dtype:
                     part = fit(part, parent)
@@ -222,6 +228,9 @@ def dense_gradients(node: Node, grad: Any) -> tuple[Any, ...]:
     found = []
     for parent, is_wanted, part in zip_longest(node.inputs, wanted, parts):
         if isinstance(part, Structured):
+            if part.is_public:
+                found.append(part.conjugate())  # type: ignore[attr-defined]
+                continue
             part = part.add_to(None, parent, False, False)
         found.append(
             _finished(fit(part, parent), False, False) if is_wanted and part is not None else None

@@ -142,9 +142,20 @@ def layout_of(x: Any) -> Any:
     """Return an array with the strides and flags that NumPy's would have. Its contents are void."""
     if not isinstance(x, ArrayNode):
         return x
-    if base_of(x).layout is None and type(output := x.node.output) is ndarray:
+    base = base_of(x)
+    if base.layout is not None:
+        return _dense_layout(x)
+    if type(output := x.node.output) is ndarray:
         return output
-    return np.empty((), x.dtype) if is_scalar(base_of(x).node) else _dense_layout(x)
+    # The layouts are not kept, since that would mark the base as one that is written to.
+    path: list[Any] = []
+    while x is not base:
+        path.append(x)
+        x = x.parent
+    layout = output if type(output := base.node.output) is ndarray else np.empty(x.shape, x.dtype)
+    for view in reversed(path):
+        layout = _follow(view, layout)
+    return layout
 
 
 def _dense_layout(x: Any) -> Any:
@@ -206,6 +217,13 @@ def _locate(whole: Any, part: Any) -> _Place:
 def _read(base: ArrayNode, part: Any, *, element: bool = False) -> Any:
     if not part.size:
         return wrap(capture(part))
+    if (
+        part.size == base.layout.size
+        and part.flags.c_contiguous
+        and base.layout.flags.c_contiguous
+        and not element
+    ):
+        return wrap(base.node).reshape(part.shape)
     core = part[(*(slice(None if stride else 1) for stride in part.strides), ...)]
     index, arrays, axes = _locate(base.layout, core)
     x = apply(GETITEM, (base, *arrays), {"index": index if element or arrays else (*index, ...)})

@@ -24,7 +24,7 @@ from lazyad.ops.statistics import squared_magnitude
 
 _POSITIVE = [sample(arr(*shape, domain="definite")) for shape in [(3, 3), (9, 2, 2), (2, 7, 7)]]
 _OBLONG = [sample(arr(*shape)) for shape in [(3, 3), (2, 4, 2), (2, 4)]]
-_RESULTS: dict[str, Any] = {
+RESULTS: dict[str, Any] = {
     name: type(getattr(np.linalg, name)([[1.0]])) for name in ("eigh", "eig", "svd", "qr")
 }
 
@@ -92,7 +92,7 @@ def eigh(a: Any, UPLO: str = "L") -> Any:
     if UPLO.upper() not in ("L", "U"):
         raise ValueError("UPLO argument must be 'L' or 'U'")
     a = as_square(a)
-    return _RESULTS["eigh"](*unpack(call(EIGH, a if UPLO.upper() == "L" else adjoint(a))))
+    return RESULTS["eigh"](*unpack(call(EIGH, a if UPLO.upper() == "L" else adjoint(a))))
 
 
 @implements(np.linalg.eigvalsh, samples=[sample(*_POSITIVE[0].args, "U")])
@@ -131,7 +131,7 @@ def eig(a: Any) -> Any:
     is_real = a.dtype.kind != "c" and np.linalg.eigvals([[1.0]]).dtype.kind != "c"
     if is_real and not np.any(np.imag(parts[0])):  # NumPy's dtype depends on the values
         parts = [np.real(part).copy() for part in parts]
-    return _RESULTS["eig"](*parts)
+    return RESULTS["eig"](*parts)
 
 
 implements(np.linalg.eigvals, samples=_OBLONG[:1])(lambda a: eig(a)[0])
@@ -205,7 +205,7 @@ def svd(
         u = _completed(u, call(_FULL_U, a))
     elif full_matrices and compute_uv and a.shape[-2] < a.shape[-1]:
         vh = _completed(vh.mT, call(_FULL_VH, a).mT).mT
-    return _RESULTS["svd"](u, s, vh) if compute_uv else s
+    return RESULTS["svd"](u, s, vh) if compute_uv else s
 
 
 implements(np.linalg.svdvals, samples=_OBLONG)(lambda x, /: svd(x, compute_uv=False))
@@ -241,7 +241,7 @@ def qr(a: Any, mode: str = "reduced") -> Any:
     elif m > n and mode == "complete":
         q = _completed(q, call(_FULL_Q, a))
         r = np.concatenate([r, np.zeros((*a.shape[:-2], m - n, n), a.dtype)], -2)
-    return r if mode == "r" else _RESULTS["qr"](q, r)
+    return r if mode == "r" else RESULTS["qr"](q, r)
 
 
 def _pinv_rule(g: Any, p: Any, a: Any, cutoff: Any) -> Any:

@@ -22,7 +22,7 @@ from lazyad.ops.declare import (
 from lazyad.ops.statistics import root_of_squares, squared_magnitude
 
 _SQUARE = [sample(arr(*shape, domain="invertible")) for shape in [(3, 3), (9, 2, 2), (2, 7, 7)]]
-_SlogdetResult: Any = type(np.linalg.slogdet([[1.0]]))
+SlogdetResult: Any = type(np.linalg.slogdet([[1.0]]))
 
 
 def as_floating(a: Any) -> Any:
@@ -62,7 +62,18 @@ SOLVE = primitive(np.linalg.solve, "solve", _infer_solve, joint_rule=_solve_rule
 INV = primitive(np.linalg.inv, "inv", like_first, lambda g, y, a: -(y.mT @ g @ y.mT))
 
 
-@implements(
+def solve(a: Any, b: Any, lower: bool | None = None) -> Any:
+    """Solve with all of `a`, or with its lower or its upper triangle."""
+    a = as_square(a)
+    if a.dtype != b.dtype:
+        dtype = np.result_type(a.dtype, as_floating(b).dtype)
+        a, b = cast(a, dtype), cast(b, dtype)
+    right = b[:, None] if b.ndim == 1 else b
+    x = call(SOLVE, a, right) if lower is None else call(TRIANGULAR_SOLVE, a, right, lower=lower)
+    return x[..., 0] if b.ndim == 1 else x
+
+
+implements(
     np.linalg.solve,
     arrays=2,
     samples=[
@@ -71,15 +82,7 @@ INV = primitive(np.linalg.inv, "inv", like_first, lambda g, y, a: -(y.mT @ g @ y
         sample(arr(7, 7, domain="invertible"), arr(2, 7, 3)),
         sample(arr(2, 7, 7, domain="invertible"), arr(7)),
     ],
-)
-def solve(a: Any, b: Any) -> Any:
-    a = as_square(a)
-    if a.dtype != b.dtype:
-        dtype = np.result_type(a.dtype, as_floating(b).dtype)
-        a, b = cast(a, dtype), cast(b, dtype)
-    return call(SOLVE, a, b[:, None])[..., 0] if b.ndim == 1 else call(SOLVE, a, b)
-
-
+)(lambda a, b: solve(a, b))
 implements(np.linalg.inv, samples=_SQUARE)(lambda a: call(INV, as_square(a)))
 
 
@@ -129,7 +132,7 @@ SLOGDET = primitive(
 
 @implements(np.linalg.slogdet, samples=_SQUARE)
 def slogdet(a: Any) -> Any:
-    return _SlogdetResult(*unpack(call(SLOGDET, as_square(a))))
+    return SlogdetResult(*unpack(call(SLOGDET, as_square(a))))
 
 
 def _in_singular_basis(a: Any) -> tuple[Any, Any, Any, Any]:

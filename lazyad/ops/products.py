@@ -8,9 +8,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from lazyad.graph.arrays import Shape
 from lazyad.graph.nodes import Node
+from lazyad.graph.record import call
 from lazyad.ops.creation import zeros_beside
 from lazyad.ops.declare import SAMPLES, UFUNCS, arr, implements, primitive, sample, unsupported
-from lazyad.ops.reductions import FOLDS
+from lazyad.ops.structured import ScalarIdentity
 from lazyad.ops.views import diagonal
 
 
@@ -145,9 +146,35 @@ def cross(
     return np.stack([a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0], axisc)
 
 
-@implements(np.trace, samples=[sample(arr(3, 4), 1), sample(arr(2, 3, 3), axis1=-2, axis2=-1)])
+def _infer_trace(a: Node) -> tuple[Shape, Any]:
+    return a.shape[:-2], a.dtype
+
+
+TRACE = primitive(
+    np.trace,
+    "trace",
+    _infer_trace,
+    lambda g, y, a: ScalarIdentity(g, a.shape[-1]),
+    forward=lambda a: a.trace(0, -2, -1),
+)
+
+
+@implements(
+    np.trace,
+    samples=[sample(arr(3, 4), 1), sample(arr(2, 3, 3), axis1=-2, axis2=-1), sample(arr(9, 9))],
+)
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
-    return FOLDS[np.add, "reduce"](diagonal(a, offset, axis1, axis2), -1, dtype)
+    shape = a.shape
+    are_last = len(shape) > 1 and (axis1, axis2) in ((-2, -1), (len(shape) - 2, len(shape) - 1))
+    if (
+        are_last
+        and shape[-1] == shape[-2]
+        and not offset
+        and dtype is None
+        and a.dtype.kind in "fc"
+    ):
+        return call(TRACE, a)
+    return np.sum(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 def sparse_product(matrix: Any, x: Any) -> Any:

@@ -43,7 +43,7 @@ def _diagonal(x: Any, *, offset: int, writeable: bool) -> Any:
     return np.einsum("...ii->...i", x) if writeable else x.diagonal(offset, -2, -1)
 
 
-class _OnDiagonal(Structured):
+class OnDiagonal(Structured):
     """A gradient that is zero off one diagonal."""
 
     __slots__ = ("grad", "offset")
@@ -75,7 +75,7 @@ def _view(function: Any, forward: Any, rule: Any) -> Any:
 TRANSPOSE = _view(np.transpose, _transpose, lambda g, y, x, axes: g.transpose(_inverse(axes)))
 RESHAPE = _view(np.reshape, _reshape, lambda g, y, x, shape: g.reshape(x.shape))
 BROADCAST = _view(np.broadcast_to, np.broadcast_to, lambda g, y, x, shape: g)
-DIAGONAL = _view(np.diagonal, _diagonal, lambda g, y, x, offset, writeable: _OnDiagonal(g, offset))
+DIAGONAL = _view(np.diagonal, _diagonal, lambda g, y, x, offset, writeable: OnDiagonal(g, offset))
 COPY = broadcasting(np.copy, lambda g, y, x, order: g, trait=Method, gives_array=True)
 
 

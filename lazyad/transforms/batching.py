@@ -145,6 +145,7 @@ _RULES: dict[str | None, Callable[[Node, Operands, int], Any]] = {
             "identity",
             "barrier",
             "transfer",
+            "trace",
             "solve",
             "triangular_solve",
             "inv",

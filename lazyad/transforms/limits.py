@@ -1,7 +1,7 @@
 """Where compiling stops being worth it."""
 
-#: Compiling takes about a kilobyte and some tens of microseconds per node.
-LARGEST_GRAPH = 1_500_000
+#: A trace takes about 600 bytes per node.
+LARGEST_GRAPH = 3_000_000
 #: Arrays and floats in the arguments of one jitted call.
 MOST_ARGUMENTS = 10_000
 #: Plans that one jitted function keeps: in all, and for arguments of the same kind.

@@ -70,10 +70,15 @@ def _is_array(item: Any) -> bool:
     )
 
 
+class _TooLong(BaseException):
+    """Ends a trace. It is no Exception, so that the traced function does not catch it."""
+
+
 class _Trace:
-    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: Arguments, when_full: Any) -> None:
         self.arguments, self.loans, self.started = arguments, Loans(), tick()
         self.scope, level = Scope(sealed=True, prunes=True), Source(may_share=False)
+        self.scope.room, self.scope.when_full = limits.LARGEST_GRAPH, when_full
         self.leaves = leaves = list(arguments.leaves)
         for k in arguments.traced:
             leaves[k] = self.loans.add(arguments.given[k], wrap(leaf(as_value(leaves[k]), level)))
@@ -129,15 +134,24 @@ class _Trace:
 @without_collection
 def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
     watch = Watch(function, arguments.static_objects())
-    trace = _Trace(function, arguments)
+    too_long = f"its trace has more than {limits.LARGEST_GRAPH} nodes"
+
+    def when_full(scope: Scope) -> None:
+        # A function that has changed something cannot be started again, and has to run on.
+        if not watch.first_change():
+            raise _TooLong
+        scope.obstacle = too_long
+
+    try:
+        trace = _Trace(function, arguments, when_full)
+    except _TooLong:
+        return Outcome(MISS, obstacle=too_long)
     if obstacle := trace.why_it_misleads():
         return Outcome(MISS, obstacle=obstacle)
     order = trace.nodes()
     obstacle, may_pass = watch.first_change() or (trace.scope.obstacle, False)
     if any(node.active & ledger.live for node in trace.outputs):
         obstacle = "its result depends on a Variable (pass that as an array, or use stop_gradient)"
-    elif len(order) > limits.LARGEST_GRAPH:
-        obstacle = f"its trace has {len(order)} nodes, and the limit is {limits.LARGEST_GRAPH}"
     if obstacle:
         return Outcome(trace.eager_result(), None, obstacle, may_pass)
     outer = [node for node in order if not node.inputs and node.sources & ledger.live]
