@@ -162,7 +162,7 @@ def test_large_intermediates_that_no_rule_reads_are_let_go():
     grad = la.grad(smoothed)(u)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 80 * u.nbytes  # its 200 intermediates would take twice that and more
+    assert peak < 80 * u.nbytes  # its 200 intermediates would take 200
     np.testing.assert_allclose(grad[-2:], [50 * 0.1 * 0.9**49, 0.9**50])
     np.testing.assert_allclose(grad.sum(), 1)
 

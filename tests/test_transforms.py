@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import is_native, mix, numerical_gradient
+from helpers import is_native, mix, numerical_gradient, versions
 from numpy.testing import assert_allclose
 
 import lazyad as la
@@ -184,21 +184,25 @@ def test_forward_mode_keeps_its_levels_apart():
 @both_modes
 def test_checkpoint_gives_the_same_gradient_in_a_tenth_of_the_memory(mode):
     def advance(u, rate):
-        for _ in range(25):
-            u = u + rate * np.sin(u)
+        for _ in range(12):
+            u = u + rate * np.sin(np.tanh(np.sin(np.exp(-u))))
             u[0] = u[-1]
         return u
 
     def simulation(rate, block):
-        u = np.linspace(0, 1, 50_000)
-        for _ in range(40):
+        u = np.linspace(0, 1, 20_000)
+        for _ in range(30):
             u = block(u, rate)
         return np.sum(u)
 
     grads, peaks = [], []
     for block in advance, la.checkpoint(advance):
+        step = mode(la.grad(simulation))
+        if mode is la.jit:  # leave out what the compiler itself takes
+            step(0.01, block)
+            versions(step)[0].plan.idle.clear()
         tracemalloc.start()
-        grads.append(mode(la.grad(simulation))(0.01, block))
+        grads.append(step(0.01, block))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert grads[0] == pytest.approx(grads[1], rel=1e-12) and peaks[0] > 10 * peaks[1]

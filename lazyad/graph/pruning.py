@@ -5,7 +5,7 @@ Its memory then serves the next result, which is quicker than touching new pages
 
 import dis
 from functools import cache
-from itertools import repeat
+from itertools import pairwise, repeat
 from math import prod
 from typing import Any
 
@@ -24,12 +24,15 @@ _MOST_WATCHED = 16
 
 @cache
 def _parameters_read(code: Any) -> list[bool]:
-    """Tell, for each positional parameter and then for `*args`, whether the code mentions it."""
+    """Tell, for each positional parameter and then for `*args`, whether the code uses its value."""
     names = set(code.co_cellvars)
-    for instruction in dis.get_instructions(code):
+    for instruction, following in pairwise(dis.get_instructions(code)):
         if "FAST" in instruction.opname:
-            found = instruction.argval
-            names.update(found if type(found) is tuple else [found])
+            found = (
+                instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+            )
+            is_form = following.opname == "LOAD_ATTR" and following.argval in ("shape", "dtype")
+            names.update(found[:-1] if is_form else found)
     rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :][:1]
     return [
         *(name in names for name in code.co_varnames[: code.co_argcount]),

@@ -16,6 +16,7 @@ from lazyad.graph.arrays import (
     detached,
     has_nan,
     read_only,
+    stand_in,
     type_name,
 )
 from lazyad.graph.cache import restore
@@ -161,7 +162,7 @@ class _Sweep:
 
 
 def _cached(node: Node) -> list[Any]:
-    """List a node's output and then its inputs', or None for those that no rule reads."""
+    """List a node's output and then its inputs', with stand-ins for those that no rule reads."""
     values = [node.output]
     is_complete = values[0] is not None
     for parent in node.inputs:
@@ -172,7 +173,8 @@ def _cached(node: Node) -> list[Any]:
         for k, item in enumerate((node, *node.inputs)):
             if item.output is None and is_read(node, k):
                 restore(item)
-            values[k] = item.output
+            is_missing = item.output is None and type(item.shape) is tuple
+            values[k] = stand_in(item.shape, item.dtype) if is_missing else item.output
     return list(map(_as_constant, values)) if ledger.has_devices else values
 
 
