@@ -190,8 +190,8 @@ def test_checkpoint_gives_the_same_gradient_in_a_tenth_of_the_memory(mode):
         return u
 
     def simulation(rate, block):
-        u = np.linspace(0, 1, 20_000)
-        for _ in range(30):
+        u = np.linspace(0, 1, 17_000)
+        for _ in range(60):
             u = block(u, rate)
         return np.sum(u)
 
