@@ -198,3 +198,15 @@ def test_filling_an_array_takes_linear_memory(through_view):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 5 * peaks[0]
+
+
+def test_a_large_fortran_argument_keeps_its_layout_when_its_cache_is_let_go():
+    def f(x):
+        np.sum(x * 2.0)
+        flat, copy = x.T.reshape(-1), x.reshape(-1)
+        x[0, 1] = 5.0
+        return flat[len(x)] + 10 * copy[1]
+
+    x = np.ones((200, 100), order="F")
+    eager = la.value_and_grad(f)
+    assert eager(x)[0] == la.jit(eager)(x)[0] == f(x.copy("K")) == 15

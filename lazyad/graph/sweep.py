@@ -373,9 +373,9 @@ def differentiated(value: Any, source: Source) -> Any:
             node = array.node
             node.source, node.sources = source, node.sources | source.bit
         else:
-            node = leaf(array, source)
+            array = wrap(leaf(array, source))
     else:
-        node = leaf(value, source)
-    if node.dtype.kind in "fc":
-        node.active |= source.bit
-    return wrap(node)
+        array = wrap(leaf(value, source))
+    if array.node.dtype.kind in "fc":
+        array.node.active |= source.bit
+    return array

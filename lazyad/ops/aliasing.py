@@ -15,6 +15,7 @@ from numpy import ndarray
 from lazyad.errors import LazyadError, located
 from lazyad.graph import leaves
 from lazyad.graph.arrays import Shape
+from lazyad.graph.cache import restore
 from lazyad.graph.handles import ArrayNode, CachedNode, LeafNode, is_scalar, wrap
 from lazyad.graph.ledger import VARIABLES
 from lazyad.graph.nodes import Node
@@ -138,6 +139,14 @@ def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[
     return view
 
 
+def _output_of(x: Any) -> Any:
+    """Return an array's cache, also one that was dropped: only that tells how it lies in memory."""
+    node = x.node
+    if node.output is None and node.computed:
+        restore(node)
+    return node.output
+
+
 def layout_of(x: Any) -> Any:
     """Return an array with the strides and flags that NumPy's would have. Its contents are void."""
     if not isinstance(x, ArrayNode):
@@ -145,14 +154,14 @@ def layout_of(x: Any) -> Any:
     base = base_of(x)
     if base.layout is not None:
         return _dense_layout(x)
-    if type(output := x.node.output) is ndarray:
+    if type(output := _output_of(x)) is ndarray:
         return output
     # The layouts are not kept, since that would mark the base as one that is written to.
     path: list[Any] = []
     while x is not base:
         path.append(x)
         x = x.parent
-    layout = output if type(output := base.node.output) is ndarray else np.empty(x.shape, x.dtype)
+    layout = output if type(output := _output_of(base)) is ndarray else np.empty(x.shape, x.dtype)
     for view in reversed(path):
         layout = _follow(view, layout)
     return layout
@@ -164,7 +173,7 @@ def _dense_layout(x: Any) -> Any:
         pending.append(x)
         x = x.parent
     if x.layout is None:
-        output = x.node.output
+        output = _output_of(x)
         x.layout = np.empty_like(output) if type(output) is ndarray else np.empty(x.shape, x.dtype)
     for view in reversed(pending):
         view.layout = _follow(view, view.parent.layout)
