@@ -1,6 +1,7 @@
 """Automatic differentiation for the NumPy code that you already have."""
 
-from lazyad import batched, devices, dispatch, ops  # noqa: F401 - they give nodes their behaviour
+# Importing devices, dispatch and ops gives nodes their behaviour.
+from lazyad import batched, devices, dispatch, nn, ops, random  # noqa: F401
 from lazyad.dispatch.scope import trace
 from lazyad.errors import (
     ConversionError,
@@ -15,11 +16,13 @@ from lazyad.errors import (
 )
 from lazyad.extending import arg, args, gradient, kwargs, operator, register, stop_gradient
 from lazyad.graph.arrays import AbstractNode
-from lazyad.graph.handles import CachedNode, LeafNode, Variable, constant
+from lazyad.graph.handles import CachedNode, LeafNode, Parameter, Variable, as_variable, constant
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.state import lazy, no_grad
+from lazyad.models import cleargrads, named_variables, to_device, uncat
 from lazyad.replay import backward, differentiate, forward, value
+from lazyad.symbolic import evaluate, placeholder
 from lazyad.transforms.check_grads import check_grads
 from lazyad.transforms.checkpoint import checkpoint
 from lazyad.transforms.grad import grad, value_and_grad
@@ -45,17 +48,21 @@ __all__ = [
     "MissingRuleError",
     "Node",
     "Operator",
+    "Parameter",
     "UncompiledWarning",
     "UnsupportedError",
     "Variable",
     "arg",
     "args",
+    "as_variable",
     "backward",
     "batched",
     "check_grads",
     "checkpoint",
+    "cleargrads",
     "constant",
     "differentiate",
+    "evaluate",
     "forward",
     "grad",
     "gradient",
@@ -66,11 +73,17 @@ __all__ = [
     "jvp",
     "kwargs",
     "lazy",
+    "named_variables",
+    "nn",
     "no_grad",
     "operator",
+    "placeholder",
+    "random",
     "register",
     "stop_gradient",
+    "to_device",
     "trace",
+    "uncat",
     "value",
     "value_and_grad",
     "vjp",

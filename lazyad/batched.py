@@ -4,16 +4,13 @@ Each function takes nodes, NumPy's or CuPy's arrays, and the structured operands
 `ScalarIdentity`. The rules are those of np.linalg.
 """
 
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import numpy as np
 from multipledispatch import Dispatcher
 from numpy.linalg import LinAlgError
 
-from lazyad.graph.handles import ArrayNode
-from lazyad.graph.state import local
+from lazyad.library import public
 from lazyad.ops import factorisations, linalg, products
 from lazyad.ops.joining import as_array
 from lazyad.ops.structured import (
@@ -25,8 +22,6 @@ from lazyad.ops.structured import (
     resolved,
     transposed,
 )
-from lazyad.transforms.tape import outside
-from lazyad.transforms.trees import tree_map
 
 __all__ = [
     "ScalarIdentity",
@@ -44,20 +39,6 @@ __all__ = [
     "triangular_solve",
 ]
 
-Function = Callable[..., Any]
-
-
-def _public(function: Function) -> Function:
-    """CuPy's arrays become nodes on the way in, and so have to stop being nodes on the way out."""
-
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        has_node = any(isinstance(arg, ArrayNode) for arg in args)
-        return result if has_node or local.state.scope else tree_map(outside, result)
-
-    return call
-
 
 def _square(a: Any) -> Any:
     a = resolved(as_matrices(a))
@@ -71,32 +52,32 @@ def _refuse(where: Any, message: str) -> None:
         raise LinAlgError(message)
 
 
-@_public
+@public
 def matmul(a: Any, b: Any, *, transpose_a: bool = False, transpose_b: bool = False) -> Any:
     """Multiply matrices, either of which may be transposed first."""
     return checked_product(Transpose(a) if transpose_a else a, Transpose(b) if transpose_b else b)
 
 
-@_public
+@public
 def matvec(a: Any, x: Any) -> Any:
     """Multiply matrices (..., m, n) by vectors (..., n)."""
     return checked_product(a, as_array(x)[..., None])[..., 0]
 
 
-@_public
+@public
 def transpose(a: Any) -> Any:
     """Swap the last two axes, without a copy."""
     return transposed(as_matrices(a))
 
 
-@_public
+@public
 def trace(a: Any) -> Any:
     """Sum each matrix's diagonal. The gradient of a square one's is a ScalarIdentity."""
     a = resolved(as_matrices(a))
     return a.scalars * a.k if isinstance(a, ScalarIdentity) else products.trace(a, 0, -2, -1)
 
 
-@_public
+@public
 def inv(a: Any) -> Any:
     """Invert each matrix."""
     if not isinstance(a := _square(a), ScalarIdentity):
@@ -124,13 +105,13 @@ def _right_side(b: Any) -> Any:
     return resolved(b) if isinstance(b, Matrices) else as_array(b)
 
 
-@_public
+@public
 def solve(a: Any, b: Any) -> Any:
     """Solve `a @ x = b`. As in NumPy, `b` is one vector if it has one axis, and else matrices."""
     return _solve(_square(a), _right_side(b))
 
 
-@_public
+@public
 def triangular_solve(a: Any, b: Any, *, lower: bool = True) -> Any:
     """Like `solve`, but read only the lower or the upper triangle of `a`."""
     a, b = _square(a), _right_side(b)
@@ -141,13 +122,13 @@ def triangular_solve(a: Any, b: Any, *, lower: bool = True) -> Any:
     return linalg.solve(a, b, lower)
 
 
-@_public
+@public
 def det(a: Any) -> Any:
     """Return each matrix's determinant."""
     return a.scalars**a.k if isinstance(a := _square(a), ScalarIdentity) else np.linalg.det(a)
 
 
-@_public
+@public
 def slogdet(a: Any) -> Any:
     """Return each determinant's sign, and the logarithm of its magnitude."""
     if not isinstance(a := _square(a), ScalarIdentity):
@@ -155,7 +136,7 @@ def slogdet(a: Any) -> Any:
     return linalg.SlogdetResult(np.sign(a.scalars) ** a.k, a.k * np.log(np.abs(a.scalars)))
 
 
-@_public
+@public
 def cholesky(a: Any, *, upper: bool = False) -> Any:
     """Return each matrix's Cholesky factor, from its lower or its upper triangle."""
     if not isinstance(a := _square(a), ScalarIdentity):
@@ -164,7 +145,7 @@ def cholesky(a: Any, *, upper: bool = False) -> Any:
     return ScalarIdentity(np.sqrt(a.scalars.real).astype(a.dtype), a.k)
 
 
-@_public
+@public
 def eigh(a: Any, UPLO: Any = "L") -> Any:
     """Return the eigenvalues, in rising order, and the eigenvectors of Hermitian matrices."""
     if not isinstance(a := _square(a), ScalarIdentity):

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from math import prod
+from operator import itemgetter
 from typing import Any
 from weakref import ref
 
@@ -12,22 +13,26 @@ from numpy import asarray, generic, ndarray
 
 from lazyad.errors import GradientMismatchError, MissingRuleError, UncompiledWarning, located
 from lazyad.extending import node_behind
-from lazyad.graph.arrays import AbstractNode, copied, detached
+from lazyad.graph.arrays import AbstractNode, copied, detached, type_name
 from lazyad.graph.cache import Run, cached_output, may_be_stale, refresh_all, restore
 from lazyad.graph.collector import without_collection
 from lazyad.graph.devices import OnDevice
+from lazyad.graph.draws import draw_again
 from lazyad.graph.errstate import errors_are_raised
 from lazyad.graph.gradients import zeros_for
-from lazyad.graph.handles import ArrayNode, as_gradient, extends, wrap
+from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, extends, wrap
 from lazyad.graph.leaves import notice_writes
 from lazyad.graph.ledger import VARIABLES, Source, ledger, tick
-from lazyad.graph.nodes import Node, ancestors, leaf
-from lazyad.graph.operators import Operator
+from lazyad.graph.nodes import Node, Open, ancestors, leaf
+from lazyad.graph.operators import Method, Operator
 from lazyad.graph.record import read
 from lazyad.graph.state import Scope, local, modes
 from lazyad.graph.sweep import sweep
+from lazyad.graph.symbols import open_node
+from lazyad.graph.transfers import moved
 from lazyad.ops.aliasing import node_of
-from lazyad.ops.gradient_free import carries_gradient
+from lazyad.ops.deferring import awaits_a_feed
+from lazyad.ops.gradient_free import arrays_in, carries_gradient, with_arrays
 from lazyad.transforms.borrowing import plain
 from lazyad.transforms.limits import LARGEST_GRAPH
 
@@ -250,6 +255,8 @@ _forward = Dispatcher("forward")
 @_forward.register(AbstractNode)
 def _forward_node(n: Any) -> Any:
     root = node_behind(n)
+    if root.sources & ledger.draws:
+        draw_again([root])
     _replay(root)
     if not local.state.scope and isinstance(root.output, generic) and not may_be_stale(root):
         return root.output
@@ -283,19 +290,27 @@ def value(n: Any) -> Any:
 
 
 def backward(
-    n: Any, grad: Any = None, *, retain_grad: bool = False, create_graph: bool = False
+    n: Any,
+    grad: Any = None,
+    *,
+    retain_grad: bool = False,
+    create_graph: bool = False,
+    scale: Any = None,
 ) -> None:
     """Add the gradient of `n` to the `.grad` of every Variable that it depends on.
 
     `grad` is the gradient at `n`, which an output of more than one element needs. With
     `retain_grad`, the nodes in between get theirs too. With `create_graph`, each gradient is also
-    kept as a node, `.grad_var`, which can be differentiated again.
+    kept as a node, `.grad_var`, which can be differentiated again. `scale`, a number or a 0-d
+    array, multiplies every gradient.
     """
     root = node_behind(n)
     order = _replay(root)
     if isinstance(grad, ArrayNode) and not create_graph:
         grad = plain(grad) if grad.node.device and not carries_gradient(grad) else asarray(grad)
     seed = _seed(root, grad)
+    if scale is not None:
+        seed = grad = _scaled(seed, scale, root)
     found = None
     if root.replay is not None and root.active and not (retain_grad or create_graph):
         found = root.replay.compiled_gradients(root, None if grad is None else seed)
@@ -329,6 +344,15 @@ def _seed(root: Node, grad: Any) -> Any:
     return np.ones(root.shape, root.dtype)
 
 
+def _scaled(seed: Any, scale: Any, root: Node) -> Any:
+    scale = as_constant(plain(scale))
+    if scale.shape or scale.dtype.kind == "c":
+        raise ValueError(
+            f"scale must be one real number, and not {type_name(scale.shape, scale.dtype)}"
+        )
+    return moved(seed, root.device) * moved(scale, root.device).astype(root.dtype)
+
+
 def _keep_as_node(node: Node, total: Any) -> None:
     # The gradient's graph refers to `node`, so it is the user's array that holds it.
     array = wrap(node_of(total))
@@ -346,10 +370,12 @@ def differentiate(ys: Any, xs: Any, seeds: Any = None) -> list[Any]:
     seeds = (
         [None] * len(ys) if seeds is None else seeds if isinstance(seeds, list | tuple) else [seeds]
     )
+    if awaits_a_feed((ys, xs, seeds)):
+        return _deferred_gradients(ys, xs, seeds)
     targets, level, starts = [node_behind(x) for x in xs], 0, dict[Node, Any]()
     for target in targets:
         if not target.active:
-            raise MissingRuleError(located("one of xs needs no gradient", "Make it a Variable."))
+            raise _needs_no_gradient()
         level |= target.active
     for root, seed in zip(map(node_behind, ys), seeds, strict=True):
         refresh_all(root)
@@ -357,6 +383,21 @@ def differentiate(ys: Any, xs: Any, seeds: Any = None) -> list[Any]:
         starts[root] = starts[root] + seed if root in starts else seed
     found = sweep(starts, level, on_nodes=True, keep=set(targets).__contains__)
     return [wrap(node_of(found[x] if x in found else zeros_for(x))) for x in targets]
+
+
+def _deferred_gradients(ys: Sequence[Any], xs: Sequence[Any], seeds: Sequence[Any]) -> list[Any]:
+    """Record the call whole. Each gradient has the shape of its x, whatever that turns out as."""
+    if not all(x.requires_grad for x in xs):
+        raise _needs_no_gradient()
+    operator, arguments = Method(differentiate), (list(ys), list(xs), list(seeds))
+    call = Open(with_arrays(differentiate, arguments, {}), ())
+    joined = open_node(operator, call, list(map(node_of, arrays_in(arguments))), {}).node
+    twins = [x.node.open.twins if x.node.open else (x.node, x.node) for x in xs]
+    return [open_node(operator, Open(itemgetter(k), t), [joined], {}) for k, t in enumerate(twins)]
+
+
+def _needs_no_gradient() -> MissingRuleError:
+    return MissingRuleError(located("one of xs needs no gradient", "Make it a Variable."))
 
 
 @extends(ArrayNode)

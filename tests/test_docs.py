@@ -47,3 +47,9 @@ def fitted(name, device, monkeypatch):
 def test_recipe_on_both_devices(name, monkeypatch, cupy):
     errors = [fitted(name, device, monkeypatch) for device in ("cpu", "cuda")]
     assert 0 < errors[0] < RECIPES[name][1] and errors[1] == pytest.approx(errors[0], rel=0.05)
+
+
+def test_the_networks_learn_the_digits(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
+    accuracy, bound, baseline = importlib.import_module("digits").main()
+    assert accuracy >= 0.97 and bound < baseline - 0.5

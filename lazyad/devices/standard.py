@@ -127,7 +127,7 @@ class StandardDevice(Device):
         constants = [wrap(leaf(OnDevice(self, self.place(value)))) for value in values]
         return function(*constants, **params).node.output
 
-    def _identity(self, operator: Any, dtype: Any, x: Any, **_: Any) -> Any:
+    def _identity(self, operator: Any, dtype: Any, x: Any, *_: Any, **__: Any) -> Any:
         return self.place(x)
 
     _barrier = _transfer = _identity

@@ -7,15 +7,18 @@ import numpy as np
 from lazyad.errors import ConversionError, located
 from lazyad.graph import leaves
 from lazyad.graph.arrays import detached, read_only, type_name
-from lazyad.graph.cache import cached_output, may_be_stale
+from lazyad.graph.cache import cached_output, may_be_stale, refresh
 from lazyad.graph.devices import not_on_host, on_host
 from lazyad.graph.handles import ArrayNode, LeafNode, extends, is_scalar
 from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
+from lazyad.graph.operators import Method
 from lazyad.graph.record import apply, read
 from lazyad.graph.state import local
 from lazyad.ops.gradient_free import carries_gradient
 from lazyad.ops.python_floats import ARITHMETIC
+
+_ALL = Method(np.all)
 
 
 def _leaving(array: ArrayNode, target: str, *, outside_too: bool = False) -> Any:
@@ -70,6 +73,10 @@ class _Exits:
         return detached(output)
 
     def __bool__(self: Any) -> bool:
+        if local.state.is_trial and not self.node.computed:
+            return self.node.operator is _ALL  # checks ask whether all is well, or any is bad
+        if self.node.open:
+            refresh(self.node)  # raises, naming the placeholder
         if self.size != 1:
             return bool(np.empty(self.size))  # raises NumPy's own error
         return bool(read(self if self.dtype == bool else self != 0, outside_too=True))
@@ -140,7 +147,12 @@ class _Exits:
         node, state = self.node, _state_of(self.node)
         kind = type(self).__name__ if isinstance(self, LeafNode) else "CachedNode"
         if state == "empty":
-            details = [type_name(node.shape, node.dtype)]
+            is_hinted = node.open and node.open.twins
+            details = [
+                type_name(node.open.shape, self.dtype)
+                if is_hinted
+                else type_name(node.shape, node.dtype)
+            ]
         else:
             array = np.asarray(_shown(self))
             details = [np.array2string(array, separator=", ", prefix=f"{kind}(")]
@@ -156,7 +168,7 @@ class _LeafValue:
     @property
     def value(self: Any) -> Any:
         """The leaf's array. Write to it or assign to it, and the graph notices."""
-        if local.state.scope:
+        if local.state.scope or not self.node.computed:
             read(self, in_place=True)
         return leaves.expose(self.node)
 

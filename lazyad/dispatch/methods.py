@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterator
+from functools import wraps
 from math import prod
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 from lazyad.dispatch.protocols import call_function
 from lazyad.graph.devices import device_named
 from lazyad.graph.handles import ArrayNode, LeafNode, Variable, extends, is_scalar
+from lazyad.graph.ledger import ledger
 from lazyad.graph.transfers import moved
 from lazyad.ops import views
 from lazyad.ops.aliasing import View, base_of, layout_of
 from lazyad.ops.arithmetic import astype
 from lazyad.ops.declare import unsupported
+from lazyad.ops.deferring import deferred
 from lazyad.ops.gradient_free import carries_gradient, through_numpy
 from lazyad.ops.joining import as_array
 
@@ -63,7 +66,7 @@ def _set_imag(z: Any, value: Any) -> None:
 @extends(ArrayNode)
 class _Methods:
     ndim = property(lambda self: len(self.shape))
-    size = property(lambda self: prod(self.shape))
+    size = property(lambda self: np.size(self) if None in (shape := self.shape) else prod(shape))
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.size * self.itemsize)
     strides = property(lambda self: layout_of(self).strides)
@@ -160,6 +163,20 @@ def _as_method(function: Any) -> Callable[..., Any]:
     return method
 
 
+def _whole_if_open(member: Any) -> Any:
+    """Put off a method that would take a node apart by its shape."""
+    if isinstance(member, property):
+        return member.getter(_whole_if_open(member.fget))
+
+    @wraps(member)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if ledger.placeholders and self.node.open:
+            return deferred(member, (self, *args), kwargs)
+        return member(self, *args, **kwargs)
+
+    return method
+
+
 def _without_gradient(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if carries_gradient(self):
@@ -169,6 +186,8 @@ def _without_gradient(name: str) -> Callable[..., Any]:
     return method
 
 
+for _name in "mT", "copy", "astype", "flatten":
+    setattr(ArrayNode, _name, _whole_if_open(getattr(ArrayNode, _name)))
 for _name in _SAME_AS_FUNCTION.split():
     setattr(ArrayNode, _name, _as_method(getattr(np, _name)))
 for _name in "byteswap", "dump", "dumps", "getfield", "tobytes", "tofile":

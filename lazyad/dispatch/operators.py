@@ -135,6 +135,8 @@ class _Container:
     def __len__(self: Any) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
+        if self.shape[0] is None:
+            raise TypeError("len() of a node whose first size is open: use np.shape(node)[0]")
         return int(self.shape[0])
 
     def __iter__(self: Any) -> Any:

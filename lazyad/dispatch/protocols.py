@@ -9,15 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from lazyad.errors import EmptyNodeError
+from lazyad.graph.arrays import stand_in
 from lazyad.graph.devices import not_on_host
 from lazyad.graph.handles import ArrayNode, CachedNode, UnknownShapeError, extends
+from lazyad.graph.ledger import ledger
 from lazyad.graph.operators import Broadcasted, Method
 from lazyad.graph.record import apply, read, unpack
 from lazyad.graph.sweep import whole
 from lazyad.ops import ufunc_methods
-from lazyad.ops.aliasing import View, overwrite
+from lazyad.ops.aliasing import View, no_open_writes, overwrite
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import INTERCEPTS, UFUNCS, unsupported
+from lazyad.ops.deferring import awaits_a_feed, deferred, has_open_node
 from lazyad.ops.filling import destination, ufunc_at
 from lazyad.ops.gradient_free import (
     arrays_in,
@@ -45,6 +49,8 @@ def _full_name(function: Any) -> str:
 
 def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Run a NumPy function that has a node among its arguments."""
+    if ledger.placeholders and has_open_node((args, kwargs)):
+        return _on_open_nodes(function, args, kwargs)
     if "out" in kwargs:
         rest = {key: value for key, value in kwargs.items() if key != "out"}
         return _with_out(partial(call_function, function), function, args, rest, kwargs["out"])
@@ -59,8 +65,31 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
         args = [*map(as_array, args[:count]), *args[count:]]
     try:
         return replacement(*args, **kwargs)
-    except (UnknownShapeError, TypeError) as error:
+    except (EmptyNodeError, TypeError) as error:
         return _after_failure(error, function, replacement, args, kwargs)
+
+
+def _on_open_nodes(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if "out" in kwargs or function in _WRITERS:
+        raise no_open_writes()
+    if function in (np.shape, np.size):
+        twins = args[0].node.open.twins
+        found = {function(stand_in(twin.shape, bool), *args[1:], **kwargs) for twin in twins}
+        if len(found) == 1 and args[0].shape is not None:
+            return found.pop()
+        if function is np.shape:
+            return deferred(function, args, kwargs, lambda a: np.array(np.shape(a)))
+    elif function in (np.ndim, np.result_type, np.iscomplexobj, np.isrealobj):
+        twins = map_arrays(lambda x: stand_in((1,) * x.ndim, x.dtype), tuple(args))
+        return function(*twins)
+    return deferred(function, args, kwargs, partial(_on_nodes_or_arrays, function))
+
+
+def _on_nodes_or_arrays(function: Any, *args: Any, **kwargs: Any) -> Any:
+    # SciPy's functions have no hook, so calling them again would not come back here.
+    if any(isinstance(array, ArrayNode) for array in arrays_in((args, kwargs))):
+        return call_function(function, args, kwargs)
+    return function(*args, **kwargs)
 
 
 def _after_failure(
@@ -70,9 +99,13 @@ def _after_failure(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> Any:
+    if isinstance(error, EmptyNodeError) and awaits_a_feed((args, kwargs)):
+        return deferred(function, args, kwargs, replacement)
     if isinstance(error, UnknownShapeError):
         operator = whole(with_arrays(function, args, kwargs))
         return apply(operator, arrays_in((args, kwargs)))
+    if not isinstance(error, TypeError):
+        raise error
     try:
         inspect.signature(replacement).bind(*args, **kwargs)
     except TypeError as mismatch:
@@ -183,6 +216,8 @@ def _call_ufunc_method(
     ufunc: Any, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     function = getattr(ufunc, method)
+    if ledger.placeholders and method != "at" and has_open_node((inputs, kwargs)):
+        return deferred(function, inputs, kwargs)
     if "out" in kwargs:
         rest = {key: value for key, value in kwargs.items() if key != "out"}
         compute = partial(_call_ufunc_method, ufunc, method)
@@ -198,7 +233,7 @@ def _call_ufunc_method(
     args, kwargs = [as_array(inputs[0]), *inputs[1:]], {"axis": 0, **kwargs}
     try:
         return replacement(*args, **kwargs)
-    except (UnknownShapeError, TypeError) as error:
+    except (EmptyNodeError, TypeError) as error:
         return _after_failure(error, function, replacement, args, kwargs)
 
 
@@ -215,7 +250,7 @@ class _Protocols:
             or type(inputs[-1]) in SEQUENCES
         ):
             return call_ufunc(ufunc, inputs, kwargs)
-        return apply(operator, inputs)
+        return (operator.pattern or apply)(operator, inputs)
 
     def __array_function__(
         self, function: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]

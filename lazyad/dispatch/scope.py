@@ -201,9 +201,9 @@ def innermost(function: Any) -> Any:
     return function if hasattr(function, "__globals__") else type(function).__call__
 
 
-def around(function: Callable[..., Any]) -> Entered:
-    """Return the scope in which a transform runs `function`."""
-    return Entered(getattr(innermost(function), "__globals__", {}), prunes=True)
+def around(function: Callable[..., Any], *, prunes: bool = True) -> Entered:
+    """Return the scope in which a transform runs `function`. One that prunes keeps no graph."""
+    return Entered(getattr(innermost(function), "__globals__", {}), prunes=prunes)
 
 
 def trace() -> Entered:

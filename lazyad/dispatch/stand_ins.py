@@ -214,14 +214,14 @@ def with_lists(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def at_call(function: Function) -> Function:
     """Like `with_lists`, but nodes can be stored in a new array of floats from plain inputs."""
-    operator = UFUNCS.get(function)
+    operator: Any = UFUNCS.get(function)
     is_unary, is_ufunc = operator and function.nin == 1, isinstance(function, np.ufunc)  # type: ignore[attr-defined]
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # NumPy's dispatch would take as long as a small call itself.
         if is_ufunc or not (args and isinstance(args[0], ArrayNode)):
             if is_unary and len(args) == 1 and not kwargs and isinstance(args[0], ArrayNode):
-                return apply(operator, args)  # type: ignore[arg-type]
+                return (operator.pattern or apply)(operator, args)
             result = with_lists(function, *args, **kwargs)
         else:
             result = call_function(function, args, kwargs)

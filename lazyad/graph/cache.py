@@ -76,11 +76,22 @@ def run_partial(node: Node, values: list[Any]) -> Any:
 
 
 def _compute(node: Node) -> None:
+    if node.operator is None:
+        raise _empty(node)
     values = [parent.output for parent in node.inputs]
     if node.operator.partial:
         node.output = checked_output(node, run_partial(node, values))
     else:
         node.output = evaluate(node, values)
+
+
+def _empty(leaf: Node) -> EmptyNodeError:
+    name = "" if leaf.name is None else f" {leaf.name!r}"
+    if leaf.is_placeholder:
+        remedy = "Run the graph with lazyad.evaluate(nodes, {placeholder: array})."
+        return EmptyNodeError(located(f"the placeholder{name} has no value", remedy))
+    remedy = "Assign to its .value or, if to_device has moved it since, build the graph again."
+    return EmptyNodeError(located(f"the leaf{name} is empty", remedy))
 
 
 def restore(node: Node) -> None:
@@ -156,6 +167,8 @@ def cached_output(node: Node) -> Any:
     if run is not None and run.moment > max(node.computed, node.checked):
         return _output_in(run, node)
     if not node.computed:
+        if node.operator is None:
+            raise _empty(node)
         raise EmptyNodeError(
             located("this node was recorded but never computed", "Call forward() on it first.")
         )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
 from lazyad.errors import GuardError, Location, located
 from lazyad.graph.arrays import same_bits
@@ -14,6 +15,9 @@ from lazyad.graph.state import local
 _in_force: list[Node] = []
 # How many leaves of each bit the user still holds, and so can change.
 _held: Counter[int] = Counter()
+#: Random leaves change without anyone holding them. They keep the guards on them alive themselves.
+random_leaves: WeakValueDictionary[int, Node] = WeakValueDictionary()
+_on_draws: WeakSet[Node] = WeakSet()
 
 
 def broken(what: str, location: Location | None) -> GuardError:
@@ -38,7 +42,7 @@ GUARD.family, GUARD.differentiable = "guard", False
 
 def binding(sources: int) -> tuple[Node, ...]:
     """Return the guards from outside any scope that bind a new node on these leaves."""
-    return tuple([node for node in _in_force if node.sources & sources])
+    return tuple([node for node in (*_in_force, *(_on_draws or ())) if node.sources & sources])
 
 
 def enforce(node: Node, *, outside_too: bool) -> None:
@@ -48,12 +52,18 @@ def enforce(node: Node, *, outside_too: bool) -> None:
         scope.guards = (node,)
     if outside_too and not (scope and scope.sealed):
         with ledger.lock:
+            if node.sources & ledger.draws:
+                _on_draws.difference_update(node.guards)
+                _on_draws.add(node)
+                for bit, leaf in random_leaves.items():
+                    leaf.latest_guard = node if bit & node.sources else leaf.latest_guard
             _keep([*(other for other in _in_force if other not in node.guards), node])
 
 
 def release(bit: int) -> None:
     """Drop the guards on a leaf that has changed, but not earlier ones on other leaves."""
-    kept, pending = [], list(_in_force)
+    kept, pending = [], list({*_in_force, *_on_draws})
+    _on_draws.clear()
     seen = set(pending)
     while pending:
         node = pending.pop()
@@ -62,6 +72,7 @@ def release(bit: int) -> None:
             seen.update(node.guards)
         else:
             kept.append(node)
+    _on_draws.update(node for node in kept if node.sources & ledger.draws)
     _keep(kept)
 
 
@@ -79,6 +90,6 @@ def _keep(nodes: list[Node]) -> None:
     changeable = sum(_held)
     _in_force[:] = [node for node in nodes if node.sources & changeable]
     guarded = 0
-    for node in _in_force:
+    for node in (*_in_force, *_on_draws):
         guarded |= node.sources
     ledger.guarded = guarded

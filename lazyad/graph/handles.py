@@ -9,14 +9,23 @@ from numpy import empty_like, ndarray
 
 from lazyad.errors import EmptyNodeError, GradientMismatchError, UnsupportedError, located
 from lazyad.graph import guards, leaves
-from lazyad.graph.arrays import AbstractNode, Shape, as_numeric, type_name
-from lazyad.graph.devices import OnDevice, not_on_host
+from lazyad.graph.arrays import AbstractNode, Shape, as_numeric, detached, type_name
+from lazyad.graph.cache import cached_output, refresh
+from lazyad.graph.devices import Device, OnDevice, device_of, not_on_host, on_host
 from lazyad.graph.ledger import VARIABLES, Source
-from lazyad.graph.nodes import Node, leaf
+from lazyad.graph.nodes import Node, ancestors, empty_leaf, leaf
 
 
 class UnknownShapeError(EmptyNodeError):
     """The shape comes from a foreign function that has not run yet."""
+
+
+def _unknown_shape(node: Node) -> Shape:
+    if node.open and node.open.shape is not None:
+        node.open.is_relied_on = True
+        return node.open.shape  # type: ignore[no-any-return]
+    cause = "this node's shape is unknown until what it depends on has a value"
+    raise UnknownShapeError(located(cause, "Call forward() on it first, or use lazyad.evaluate."))
 
 
 class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
@@ -38,14 +47,7 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
     @property
     def shape(self) -> Shape:
         shape: Shape | None = self.node.shape
-        if shape is None:
-            raise UnknownShapeError(
-                located(
-                    "this node's shape is unknown until a registered function has run",
-                    "Call forward() on it first.",
-                )
-            )
-        return shape
+        return _unknown_shape(self.node) if shape is None else shape
 
     @shape.setter
     def shape(self, shape: Shape) -> None:
@@ -53,8 +55,10 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> Any:
-        dtype = self.node.dtype
-        return self.shape if dtype is None else dtype  # the shape raises if it is unknown
+        node = self.node
+        if node.dtype is not None:
+            return node.dtype
+        return node.open.twins[0].dtype if node.open and node.open.twins else _unknown_shape(node)
 
     @property
     def device(self) -> str:
@@ -97,6 +101,33 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
         """The gradient as a node, after `backward(create_graph=True)`; else None."""
         return self.node.grad_var and self.node.grad_var()
 
+    @grad_var.setter
+    def grad_var(self, grad: Any) -> None:
+        if not isinstance(grad, ArrayNode | None):
+            raise TypeError("grad_var must be a node; assign a plain array to .grad")
+        if grad is None:
+            return self.cleargrad()
+        grad = as_gradient(grad, self.node, "the gradient given")
+        refresh(grad.node)
+        self.grad = detached(grad.node.output)
+        self.held_gradient, self.node.grad_var = grad, ref(grad)
+        return None
+
+    @property
+    def label(self) -> str:
+        """A short description: the value of a scalar, and else the shape and dtype."""
+        if self.shape == () and self.node.computed:
+            return str(on_host(cached_output(self.node)))
+        return f"{self.shape}, {self.dtype}"
+
+    @property
+    def depth(self) -> int:
+        """The length of the longest path from here to a leaf."""
+        depths: dict[Node, int] = {}
+        for node in ancestors([self.node]):
+            depths[node] = 1 + max(map(depths.__getitem__, node.inputs), default=-1)
+        return depths[self.node]
+
     def cleargrad(self) -> None:
         node = self.node
         node.grad = node.grad_var = self.held_gradient = None
@@ -126,13 +157,47 @@ class LeafNode(ArrayNode):
     __slots__ = ()
 
     def __init__(self, data: Any, name: str | None = None) -> None:
-        node = leaf(as_numeric(data, copy=True), Source(may_share=True))
+        source = Source(may_share=True)
+        node = (
+            empty_leaf(None, None, source)
+            if data is None
+            else leaf(as_numeric(data, copy=True), source)
+        )
         node.name = name
-        _attach(self, node)
+        attach(self, node)
+
+    def _fill(self, data: Any) -> None:
+        """Give an empty leaf its first value, and with that its shape, dtype and device."""
+        node, snapshot = self.node, as_numeric(data, copy=True)
+        if node.is_placeholder:
+            remedy = "Feed it: lazyad.evaluate(nodes, {placeholder: array})."
+            raise UnsupportedError(located("a placeholder holds no value", remedy))
+        if node.active:
+            require_inexact(snapshot.dtype, "a Variable", "or pass requires_grad=False")
+        node.shape, node.dtype, node.device = snapshot.shape, snapshot.dtype, device_of(snapshot)
+        leaves.assign(node, snapshot)
+
+    def move(self, device: Device | None) -> None:
+        """Continue as a new leaf on a device. The old one is emptied, so its graphs raise."""
+        old = self.node
+        refresh(old)
+        value, grad = (
+            x if x is None else on_host(as_numeric(x, copy=False)) for x in (old.output, old.grad)
+        )
+        new = leaf(
+            OnDevice(device, device.place(value)) if device else value, old.source, old.active
+        )
+        new.name, new.variable = old.name, old.variable
+        leaves.assign(old, None)
+        old.computed = old.checked = 0
+        self.node, self.layout, new.handle = new, None, ref(self)
+        self.grad = grad
 
     def assign(self, data: Any) -> None:
         """Replace the value with a copy of `data`, in the leaf's own dtype and layout."""
         node = self.node
+        if not node.computed:
+            return self._fill(data)
         new = (
             data
             if type(data) is ndarray and data.dtype is node.dtype
@@ -162,7 +227,7 @@ class LeafNode(ArrayNode):
         else:
             snapshot = empty_like(node.output)
             snapshot[...] = new
-        leaves.assign(node, snapshot, data)
+        return leaves.assign(node, snapshot, data)
 
     def __del__(self) -> None:
         if hasattr(self, "node"):  # not so if the data was refused
@@ -170,24 +235,40 @@ class LeafNode(ArrayNode):
 
 
 class Variable(LeafNode):
-    """A leaf that collects a gradient. It holds a copy of `data`."""
+    """A leaf that collects a gradient. It holds a copy of `data`, or with None is empty so far."""
 
     __slots__ = ()
 
     def __init__(
-        self, data: Any, name: str | None = None, grad: Any = None, requires_grad: bool = True
+        self,
+        data: Any = None,
+        name: str | None = None,
+        grad: Any = None,
+        requires_grad: bool = True,
     ) -> None:
         super().__init__(data, name)
         if requires_grad:
-            require_inexact(self.dtype, "a Variable", "or pass requires_grad=False")
+            if data is not None:
+                require_inexact(self.dtype, "a Variable", "or pass requires_grad=False")
             self.node.active = VARIABLES
         self.node.variable = True
         self.grad = grad
 
 
+class Parameter(Variable):
+    """A Variable that a model learns."""
+
+    __slots__ = ()
+
+
+def as_variable(x: Any) -> Any:
+    """Return a node as it is, and an array as a Variable that needs no gradient."""
+    return x if isinstance(x, ArrayNode) else Variable(x, requires_grad=False)
+
+
 def constant(data: Any, name: str | None = None) -> LeafNode:
     """Make a leaf that needs no gradient. It holds a copy of `data`."""
-    return LeafNode(data, name)
+    return LeafNode(as_numeric(data, copy=False), name)
 
 
 def require_inexact(dtype: Any, what: str, alternative: str) -> None:
@@ -223,7 +304,7 @@ def as_gradient(grad: Any, node: Node, what: str) -> Any:
     return grad if grad.dtype == node.dtype else grad.astype(node.dtype)
 
 
-def _attach(handle: ArrayNode, node: Node) -> None:
+def attach(handle: ArrayNode, node: Node) -> None:
     handle.node, handle.layout = node, None
     node.handle = ref(handle)
     if isinstance(handle, LeafNode):
@@ -256,14 +337,20 @@ def handle_of(node: Node) -> Any:
         if node.operator is None and node.handle is not None and node.source is not None:
             kind = Variable if node.variable else LeafNode
         handle = object.__new__(kind)
-        _attach(handle, node)
+        attach(handle, node)
     return handle
 
 
 def is_scalar(node: Node) -> bool:
     """Tell whether NumPy gives an immutable scalar here, and not a 0-d array."""
+    if node.open:
+        return bool(node.open.twins) and is_scalar(node.open.twins[0])
     if node.output is None and node.shape == ():
-        return not (node.operator.gives_array or ... in node.params.get("index", ()))
+        return not (
+            node.operator is None
+            or node.operator.gives_array
+            or ... in node.params.get("index", ())
+        )
     if type(node.output) is OnDevice:
         return node.output.is_scalar
     return node.shape == () and not isinstance(node.output, ndarray)

@@ -23,6 +23,7 @@ tick = itertools.count(1).__next__
 class Ledger:
     __slots__ = (
         "changed_at",
+        "draws",
         "exposed",
         "guarded",
         "has_devices",
@@ -30,6 +31,7 @@ class Ledger:
         "last_change",
         "live",
         "lock",
+        "placeholders",
         "rules",
     )
 
@@ -47,6 +49,8 @@ class Ledger:
         self.guarded = 0
         #: Goes up when a user registers a rule, which outdates compiled gradients.
         self.rules = 0
+        #: Placeholders, and leaves that hold a random draw.
+        self.placeholders = self.draws = 0
         #: Until some array has lived off the host, no call needs to ask where it runs.
         self.has_devices = False
 
@@ -95,4 +99,6 @@ class Source:
         if self.bit != _SHARED_BIT:
             with ledger.lock:
                 ledger.in_use -= 1
+                ledger.placeholders &= ~self.bit
+                ledger.draws &= ~self.bit
                 heapq.heappush(_free_bits, self.bit)

@@ -17,6 +17,21 @@ NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
 by_serial = attrgetter("serial")
 
 
+class Open:
+    """What is known of a node that has no shape until a placeholder is fed (see symbols.py)."""
+
+    def __init__(self, expand: Any, twins: tuple["Node", ...]) -> None:
+        self.expand, self.twins = expand, twins
+        shapes = [twin.shape for twin in twins]
+        is_known = len(set(map(len, shapes))) == 1
+        #: With None for an open size.
+        self.shape: Any = (
+            tuple(m if m == n else None for m, n in zip(*shapes)) if is_known else None
+        )
+        #: Python has read the shape, so a feed has to bear it out.
+        self.is_relied_on = False
+
+
 class Node(AbstractNode):
     """An operator and its arguments. The arrays that users hold point at one of these."""
 
@@ -73,6 +88,16 @@ class Node(AbstractNode):
     source: Source | None = None
     variable = False
     is_guard = False
+    is_placeholder = False
+    open: Open | None = None
+    #: What calls of `evaluate` have compiled.
+    evaluators: Any = None
+    #: For a random leaf, how it is drawn; for a root that has been replayed, its random leaves.
+    draw: Any = None
+    latest_guard: Any = None
+    random_leaves: list["Node"] | None = None
+    #: For the result of a softmax: its input and its axis.
+    softmax_of: Any = None
     #: It was recorded under `checkpoint`, so its cache is dropped whenever it has been used.
     is_transient = False
     #: For a constant: what is computed from it stays a node even outside a scope.
@@ -120,6 +145,13 @@ def leaf(output: Any, source: Source | None = None, active: int = 0) -> Node:
     else:
         node.source = source
         node.sources = source.bit
+    return node
+
+
+def empty_leaf(shape: Any, dtype: Any, source: Source | None) -> Node:
+    """Make a node that has no value yet."""
+    node = leaf(0.0, source)
+    node.output, node.shape, node.dtype, node.computed, node.checked = None, shape, dtype, 0, 0
     return node
 
 

@@ -35,6 +35,8 @@ class Operator:
     expansion: Callable[..., Any] | None = None
     #: The ufunc that a reduction folds, or that Python's own arithmetic amounts to.
     ufunc: Any = None
+    #: Records a call in place of `apply`, for a rule that spans the nodes before it too.
+    pattern: Callable[..., Any] | None = None
     differentiable = True
     #: It is one of lazyad's primitives, so its output needs no checking.
     trusted = False

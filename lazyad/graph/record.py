@@ -1,7 +1,7 @@
 """Recording a call as a node. This is the hot path of eager mode."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
 from weakref import ref
@@ -20,6 +20,7 @@ from lazyad.graph.nodes import NO_PARAMS, Node, describe, leaf
 from lazyad.graph.operators import Method, Operator
 from lazyad.graph.pruning import LARGE, prune
 from lazyad.graph.state import Scope, local
+from lazyad.graph.symbols import record_whole
 
 Binary = Callable[[Any, Any], Any]
 _EXACT_DTYPES = frozenset(type(dtype(letter)) for letter in "?bBhHiIlLqQ")
@@ -96,6 +97,8 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
             node.shape, node.dtype = describe(output)
         node.output = output
         node.serial = node.computed = node.checked = tick()
+    elif ledger.placeholders and any(parent.open for parent in inputs):
+        return record_whole(operator, partial(_again, operator, params), inputs, params)
     else:
         output = node.output = None
         node.shape = node.dtype = None
@@ -188,6 +191,16 @@ def binary_method(
     return method
 
 
+def _again(operator: Operator, params: Mapping[str, Any], *args: Any) -> Any:
+    is_node = isinstance(args[0], ArrayNode)
+    result = (
+        operator.pattern(operator, args)
+        if operator.pattern and is_node
+        else apply(operator, args, params)
+    )
+    return unpack(result)
+
+
 def _placed(node: Node, scope: Scope | None) -> Any:
     """Give a new node the device of its inputs, and return the function that computes it."""
     if node.operator.family == "transfer":
@@ -199,6 +212,7 @@ def _placed(node: Node, scope: Scope | None) -> Any:
             is_node = parent.active or (
                 parent.sources & ledger.live and not (scope and scope.sealed)
             )
+            is_node = is_node and (parent.computed or not parent.sources & ledger.placeholders)
             is_elsewhere = parent.device is not device and (parent.device or is_node)
             if is_elsewhere and type(parent.output) is not float:
                 raise _on_two_devices(node, parent)

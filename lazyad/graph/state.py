@@ -11,7 +11,9 @@ class Scope:
     """What a transform or trace() has seen, shared with the scopes nested in it."""
 
     __slots__ = (
+        "draws",
         "guards",
+        "level",
         "obstacle",
         "packages",
         "prunes",
@@ -29,6 +31,9 @@ class Scope:
         #: How many more nodes a sealed scope may record, and what to call after that.
         self.room: float = inf
         self.when_full: Any = None
+        #: In a trace: the source of its inputs, and each random leaf with its generator's states.
+        self.level: Any = None
+        self.draws: list[tuple[Any, Any, Any]] = []
         #: Why what was recorded must not be compiled.
         self.obstacle: str | None = None
         #: Installed packages whose functions are being transformed, and so count as the user's.
@@ -40,10 +45,12 @@ class Scope:
 
 
 class State:
-    __slots__ = ("allowed", "lazy", "scope")
+    __slots__ = ("allowed", "is_trial", "lazy", "scope")
 
     def __init__(self) -> None:
         self.lazy = False
+        #: A call is only being tried for its shapes, so a check of its values counts as passed.
+        self.is_trial = False
         #: The derivative levels, as bits, that new nodes take part in.
         self.allowed = -1
         self.scope: Scope | None = None

@@ -129,7 +129,7 @@ def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[
             with modes(allowed=view.allowed):
                 return _read(base, _dense_layout(x)[(*params["index"], ...)], element=True)
     result = apply(operator, (x, *scalars), params)
-    if not isinstance(result, ArrayNode):
+    if not isinstance(result, ArrayNode) or result.node.open:
         return result
     node = result.node
     seen = base.node
@@ -137,6 +137,10 @@ def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[
         return result
     view.cached, view.seen, node.handle = node, seen, ref(view)
     return view
+
+
+def no_open_writes() -> Exception:
+    return unsupported("writing downstream of an open size", "Write `a = a + b`, or use np.where.")
 
 
 def _output_of(x: Any) -> Any:
@@ -173,6 +177,8 @@ def _dense_layout(x: Any) -> Any:
         pending.append(x)
         x = x.parent
     if x.layout is None:
+        if x.node.open:
+            raise no_open_writes()
         output = _output_of(x)
         x.layout = np.empty_like(output) if type(output) is ndarray else np.empty(x.shape, x.dtype)
     for view in reversed(pending):

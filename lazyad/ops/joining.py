@@ -1,7 +1,7 @@
 """Making one array of several, and of the nested lists that users write."""
 
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import accumulate, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,11 @@ def _concatenate(*parts: Any, axis: int) -> Any:
 
 
 def _concatenate_rule(g: Any, y: Any, *parts: Any, axis: int) -> list[Any]:
-    pieces, start = [], 0
-    for part in parts:
-        stop = start + part.shape[axis]
-        pieces.append(g[along(axis, slice(start, stop))])
-        start = stop
-    return pieces
+    return pieces_of(g, [part.shape[axis] for part in parts], axis)
+
+
+def pieces_of(joined: Any, lengths: Sequence[int], axis: int) -> list[Any]:
+    return [joined[along(axis, slice(*span))] for span in pairwise(accumulate(lengths, initial=0))]
 
 
 def _stack(*parts: Any, axis: int) -> Any:

@@ -9,11 +9,10 @@ from scipy.special import _ufuncs as sp  # the ufuncs themselves, also under SCI
 
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import call
-from lazyad.graph.state import no_grad
+from lazyad.ops import softmax
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.chain import over, times
 from lazyad.ops.declare import arr, broadcasting, elementwise, implements, no_derivative, sample
-from lazyad.ops.joining import as_array
 
 _ROOT_PI, _LOG_ROOT_TAU = sqrt(pi), log(2 * pi) / 2
 
@@ -215,38 +214,9 @@ def multigammaln(a: Any, d: int) -> Any:
     return sum(sp.gammaln(a - k / 2) for k in range(d)) + d * (d - 1) / 4 * log(pi)
 
 
-def _shift(x: Any, axis: Any) -> Any:
-    """Return the maximum, as a constant: the results do not depend on it."""
-    with no_grad():
-        top = np.max(np.real(x), axis, keepdims=True, initial=-np.inf)
-        return np.where(np.isfinite(top), top, 0)
-
-
-@implements(
+implements(
     special.logsumexp,
     samples=[sample(arr(3, 4)), sample(arr(3, 4), 1, arr(4), keepdims=True, return_sign=True)],
-)
-def logsumexp(
-    a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
-) -> Any:
-    a = cast(a, np.result_type(a, 0.0))
-    if b is not None:
-        a, b = np.broadcast_arrays(a, as_array(b))
-    top = _shift(a if b is None else np.where(b == 0, -np.inf, a), axis)
-    terms = np.exp(a - top) if b is None else times(b, np.exp(a - top))
-    total = np.sum(terms, axis, keepdims=keepdims)
-    with np.errstate(divide="ignore"):
-        result = np.log(np.abs(total) if return_sign else total) + top.reshape(total.shape)
-    return (result, np.sign(total)) if return_sign else result
-
-
-@implements(special.softmax, samples=[sample(arr(3, 4)), sample(arr(3, 4), -1)])
-def softmax(x: Any, axis: Any = None) -> Any:
-    weights = np.exp(x - _shift(cast(x, np.result_type(x, 0.0)), axis))
-    return weights / np.sum(weights, axis, keepdims=True)
-
-
-@implements(special.log_softmax, samples=[sample(arr(3, 4), 0)])
-def log_softmax(x: Any, axis: Any = None) -> Any:
-    x = x - _shift(cast(x, np.result_type(x, 0.0)), axis)
-    return x - np.log(np.sum(np.exp(x), axis, keepdims=True))
+)(softmax.logsumexp)
+implements(special.softmax, samples=[sample(arr(3, 4)), sample(arr(3, 4), -1)])(softmax.softmax)
+implements(special.log_softmax, samples=[sample(arr(3, 4), 0)])(softmax.log_softmax)

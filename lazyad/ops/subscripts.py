@@ -2,12 +2,14 @@
 
 import dis
 import sys
+from operator import getitem
 from operator import index as as_int
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from lazyad.errors import EmptyNodeError
 from lazyad.graph.arrays import PYTHON_NUMBERS
 from lazyad.graph.handles import ArrayNode, CachedNode, is_scalar
 from lazyad.graph.operators import Operator
@@ -15,6 +17,7 @@ from lazyad.graph.record import apply, read
 from lazyad.ops.aliasing import View, node_of, overwrite, view_of, write
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import primitive, unsupported
+from lazyad.ops.deferring import awaits_a_feed, deferred
 from lazyad.ops.indexing import ARRAY, GETITEM, SETITEM, Index
 from lazyad.ops.joining import as_array
 
@@ -115,7 +118,12 @@ def subscript(x: Any, index: Any) -> Any:
         return view_of(GETITEM, x, (), {"index": (index,)})
     if type(index) not in _PLAIN and _is_one_boolean(index):
         return subscript(x[None], np.reshape(index, 1))
-    static, arrays = parse_index(x, index)
+    try:
+        static, arrays = parse_index(x, index)
+    except EmptyNodeError:  # a mask, whose count is not known yet
+        if not awaits_a_feed(index):
+            raise
+        return deferred(getitem, (x, index), {}, subscript)
     if not arrays or (isinstance(x, ArrayNode) and all(map(_is_integer, arrays))):
         return view_of(GETITEM, x, arrays, {"index": static})
     return apply(GETITEM, (x, *arrays), {"index": static})

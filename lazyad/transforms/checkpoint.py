@@ -24,7 +24,7 @@ def checkpoint(fun: Callable[..., Any]) -> Callable[..., Any]:
         if not (given or local.state.scope):
             return fun(*args, **kwargs)
         started = tick()
-        with around(fun):
+        with around(fun, prunes=False):
             result = fun(*args, **kwargs)
             # An argument that was written to is a result too.
             kept = {item.node for item in flatten(result)[0] + given if isinstance(item, ArrayNode)}

@@ -42,7 +42,7 @@ class _Jitted:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: Any) -> Any:
         """Handle every call but a plain replay of the most recent version."""
         if local.state.scope or any(isinstance(x, ArrayNode) for x in flatten((args, kwargs))[0]):
-            with around(self.function):
+            with around(self.function, prunes=False):
                 return self.function(*args, **kwargs)
         if not self.is_compiled or errors_are_raised():
             return self.function(*args, **kwargs)

@@ -20,6 +20,7 @@ from lazyad.ops.aliasing import node_of
 from lazyad.transforms import limits
 from lazyad.transforms.arguments import IMMUTABLE, Arguments
 from lazyad.transforms.borrowing import Loans, as_value, plain
+from lazyad.transforms.drawing import Draws
 from lazyad.transforms.source import MISS
 from lazyad.transforms.trees import flatten, unflatten
 from lazyad.transforms.versions import Results, Version
@@ -79,6 +80,7 @@ class _Trace:
         self.arguments, self.loans, self.started = arguments, Loans(), tick()
         self.scope, level = Scope(sealed=True, prunes=True), Source(may_share=False)
         self.scope.room, self.scope.when_full = limits.LARGEST_GRAPH, when_full
+        self.scope.level = level
         self.leaves = leaves = list(arguments.leaves)
         for k in arguments.traced:
             leaves[k] = self.loans.add(arguments.given[k], wrap(leaf(as_value(leaves[k]), level)))
@@ -149,15 +151,20 @@ def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
     if obstacle := trace.why_it_misleads():
         return Outcome(MISS, obstacle=obstacle)
     order = trace.nodes()
-    obstacle, may_pass = watch.first_change() or (trace.scope.obstacle, False)
+    draws = Draws(trace.scope.draws)
+    with draws.undone():
+        obstacle, may_pass = watch.first_change() or (trace.scope.obstacle, False)
+    obstacle = obstacle or draws.obstacle(watch)
     if any(node.active & ledger.live for node in trace.outputs):
         obstacle = "its result depends on a Variable (pass that as an array, or use stop_gradient)"
     if obstacle:
         return Outcome(trace.eager_result(), None, obstacle, may_pass)
     outer = [node for node in order if not node.inputs and node.sources & ledger.live]
-    inputs = [*trace.inputs, *outer]
+    inputs = [*trace.inputs, *outer, *draws.leaves]
     plan = compile_plan(inputs, trace.outputs, order)
-    version = Version(arguments, watch, outer, plan, trace.results)
+    version = Version(arguments, watch, outer, draws.methods, plan, trace.results)
+    if draws.leaves:
+        version.replay = draws.around(version.replay)
     # The plan's own result repeats to the last bit, but a user's op must not run twice.
-    result = MISS if plan.calls_python else version(arguments)
+    result = MISS if plan.calls_python or draws.leaves else version(arguments)
     return Outcome(trace.eager_result() if result is MISS else result, version)

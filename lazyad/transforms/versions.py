@@ -32,7 +32,13 @@ class Version:
     """`replay(args, kwargs)` gives the call's result, or MISS if this trace does not fit it."""
 
     def __init__(
-        self, arguments: Arguments, watch: Watch, outer: list[Node], plan: Any, results: Results
+        self,
+        arguments: Arguments,
+        watch: Watch,
+        outer: list[Node],
+        draws: Sequence[Any],
+        plan: Any,
+        results: Results,
     ) -> None:
         self.plan, self.written = plan, results.written
         # A whole call is one flat function, since a small plan takes under a microsecond.
@@ -46,6 +52,7 @@ class Version:
         ]
         arrays = [operand for operand in operands if operand.isidentifier()]
         operands += [f"*{source.name(_current_values)}({source.name(outer)})"] if outer else []
+        operands += [f"asarray({source.name(draw)}())" for draw in draws]
         outputs = _write_run(source, plan, operands)
         if results.written:
             targets = [variables[k] for k in results.written]

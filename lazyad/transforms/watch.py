@@ -114,6 +114,8 @@ class Watch:
         self._during_trace: list[tuple[str, Callable[[], Any], Any]] = []
         self._seen: dict[int, tuple[Any, int]] = {}
         self._names: set[str] = set()
+        #: By id: the random generators that can be reached.
+        self.generators: dict[int, Any] = {}
         self._namespaces: list[_Namespace] = []
         self._globals: set[tuple[int, str]] = set()
         self._package = _package_of(innermost(function))
@@ -183,6 +185,7 @@ class Watch:
         if isinstance(thing, ArrayNode):
             self._node(thing, label)
         elif isinstance(thing, _GENERATORS):
+            self.generators[id(thing)] = thing
             self._once(f"it draws random numbers from {label}", lambda: _generator_state(thing))
         elif (test := unchanged_test(thing)) is not None:
             self._test(f"the contents of {label}", "{0}({1})", test, thing)
