@@ -21,6 +21,7 @@ _TILE_BYTES = 384 << 10
 _MOST_TILES = 256
 _LARGEST_PARTIAL = 4096
 _SHORTEST_RUN = 64  # elements, where a tile cuts the contiguous axis
+_LEAST_REUSE = 24
 _GRAIN = 16
 _PATIENCE = 12
 _PARTIAL = "partial"
@@ -142,11 +143,14 @@ class _Candidate:
     def tile_size(self, threads: int) -> int:
         grain = _GRAIN if self.cuts_rows() else 1
         # Rows need some length, and a product reads all of one operand again for every tile.
-        rereads = any(
-            n.assignments[0].solitary and any(_slab(a, loop) is None for a in n.loads)
-            for n, loop in self.members
-        )
-        least = _SHORTEST_RUN if self.cuts_rows() else 24 if rereads else 1
+        reuses = [
+            prod(nest.extents) // self.extent // prod(access.buffer.shape)
+            for nest, loop in self.members
+            for access in (nest.loads if nest.assignments[0].solitary else ())
+            if _slab(access, loop) is None
+        ]
+        least = ceil(_LEAST_REUSE / max(min(reuses, default=_LEAST_REUSE), 1))
+        least = _SHORTEST_RUN if self.cuts_rows() else least
         sizes = {
             buffer: prod(buffer.shape) * buffer.dtype.itemsize
             for buffer, found in self.slabs.items()
