@@ -16,10 +16,11 @@ from lazyad.errors import (
 )
 from lazyad.extending import arg, args, gradient, kwargs, operator, register, stop_gradient
 from lazyad.graph.arrays import AbstractNode
-from lazyad.graph.handles import CachedNode, LeafNode, Parameter, Variable, as_variable, constant
+from lazyad.graph.handles import CachedNode
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.state import lazy, no_grad
+from lazyad.graph.variables import LeafNode, Parameter, Variable, as_variable, constant
 from lazyad.models import cleargrads, named_variables, to_device, uncat
 from lazyad.replay import backward, differentiate, forward, value
 from lazyad.symbolic import evaluate, placeholder

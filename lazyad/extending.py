@@ -7,13 +7,14 @@ from lazyad.dispatch.protocols import call_function, load_scipy_ufuncs
 from lazyad.errors import MissingRuleError, located
 from lazyad.graph.arrays import AbstractNode, detached
 from lazyad.graph.cache import refresh_all
-from lazyad.graph.handles import ArrayNode, as_gradient, constant, handle_of, wrap
+from lazyad.graph.handles import ArrayNode, as_gradient, wrap
 from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.record import apply, capture, unpack
 from lazyad.graph.state import local, no_grad
 from lazyad.graph.sweep import IDENTITY, dense_gradients
+from lazyad.graph.variables import constant, handle_of
 from lazyad.ops.declare import INTERCEPTS, UFUNCS
 from lazyad.ops.selection import as_operand
 

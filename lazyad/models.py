@@ -8,7 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from lazyad.graph.devices import device_named
-from lazyad.graph.handles import ArrayNode, LeafNode, Variable
+from lazyad.graph.handles import ArrayNode
+from lazyad.graph.variables import LeafNode, Variable
 from lazyad.library import public
 from lazyad.ops.joining import as_array, pieces_of
 

@@ -13,7 +13,7 @@ from lazyad.extending import stop_gradient
 from lazyad.graph.arrays import as_numeric, type_name
 from lazyad.graph.devices import OnDevice, device_of
 from lazyad.graph.draws import draw_again
-from lazyad.graph.handles import ArrayNode, LeafNode, attach, wrap
+from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import VARIABLES, Source, ledger
 from lazyad.graph.nodes import Node, Open, ancestors, empty_leaf
 from lazyad.graph.recomputing import as_recorded
@@ -21,6 +21,7 @@ from lazyad.graph.record import apply
 from lazyad.graph.sweep import IDENTITY
 from lazyad.graph.symbols import TRIAL_SIZES, as_operand
 from lazyad.graph.transfers import moved
+from lazyad.graph.variables import LeafNode
 from lazyad.ops.aliasing import node_of
 from lazyad.transforms.jit import jit
 from lazyad.transforms.trees import flatten, tree_map, unflatten
@@ -49,7 +50,7 @@ def placeholder(shape: Any, dtype: Any = float, name: str | None = None) -> Leaf
     node.name, node.is_placeholder = name, True
     with ledger.lock:
         ledger.placeholders |= source.bit
-    attach(handle, node)
+    handle.hold(node)
     return handle
 
 

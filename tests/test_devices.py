@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from test_loops import implicit, leapfrog, pendulum, recurrence
 
 import lazyad as la
-from lazyad.replay import HOT
+from lazyad.hot import HOT
 from lazyad.transforms.trees import flatten
 
 rng = np.random.default_rng(0)

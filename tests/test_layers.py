@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "lazyad"
-LAYERS = """errors graph ops devices dispatch compiler transforms extending replay symbolic library
+LAYERS = """errors graph ops devices dispatch compiler transforms extending hot replay symbolic library
 models numpy batched nn random __init__"""
 
 

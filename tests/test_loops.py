@@ -11,7 +11,7 @@ from helpers import as_if_large, versions
 
 import lazyad as la
 from lazyad.compiler import repeats, rolling
-from lazyad.replay import HOT
+from lazyad.hot import HOT
 
 LOOPS = int(os.environ.get("LAZYAD_LOOPS", "48"))
 DATA = np.cos(np.arange(40 * 24.0)).reshape(40, 24)

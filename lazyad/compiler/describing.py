@@ -6,8 +6,9 @@ from itertools import takewhile
 from math import prod
 from typing import Any, NamedTuple
 
-from lazyad.compiler.assignments import Expression, Repetition, Statement
+from lazyad.compiler.assignments import Repetition
 from lazyad.compiler.buffers import SCRATCH, Access, Buffer
+from lazyad.compiler.expressions import Expression, Statement
 from lazyad.compiler.fusion import Nest
 from lazyad.compiler.kernels import Instruction, Kernel, Place, Test
 from lazyad.compiler.placement import SHORT

@@ -6,8 +6,9 @@ from math import prod
 from zlib import crc32
 
 from lazyad.compiler import affine
-from lazyad.compiler.assignments import Assignment, ForeignCall, Repetition, Statement
+from lazyad.compiler.assignments import ForeignCall, Repetition
 from lazyad.compiler.buffers import Access, Buffer
+from lazyad.compiler.expressions import Assignment, Statement
 from lazyad.graph.arrays import Shape
 
 # LLVM's time grows faster than a body's length, so long bodies are cut into kernels.

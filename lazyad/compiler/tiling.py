@@ -11,8 +11,9 @@ from math import ceil, prod
 from typing import Any, NamedTuple
 
 from lazyad.compiler import affine
-from lazyad.compiler.assignments import Assignment, ForeignCall, Statement
+from lazyad.compiler.assignments import ForeignCall
 from lazyad.compiler.buffers import ARENA, SCRATCH, Access, Buffer
+from lazyad.compiler.expressions import Assignment, Statement
 from lazyad.compiler.fusion import Nest
 
 _WORTH_TRYING = 4_000  # cycles of the first nest

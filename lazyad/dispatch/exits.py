@@ -9,12 +9,13 @@ from lazyad.graph import leaves
 from lazyad.graph.arrays import detached, read_only, type_name
 from lazyad.graph.cache import cached_output, may_be_stale, refresh
 from lazyad.graph.devices import not_on_host, on_host
-from lazyad.graph.handles import ArrayNode, LeafNode, extends, is_scalar
+from lazyad.graph.handles import ArrayNode, extends, is_scalar
 from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Method
 from lazyad.graph.record import apply, read
 from lazyad.graph.state import local
+from lazyad.graph.variables import LeafNode
 from lazyad.ops.gradient_free import carries_gradient
 from lazyad.ops.python_floats import ARITHMETIC
 

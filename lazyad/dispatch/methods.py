@@ -10,9 +10,10 @@ import numpy as np
 
 from lazyad.dispatch.protocols import call_function
 from lazyad.graph.devices import device_named
-from lazyad.graph.handles import ArrayNode, LeafNode, Variable, extends, is_scalar
+from lazyad.graph.handles import ArrayNode, extends, is_scalar
 from lazyad.graph.ledger import ledger
 from lazyad.graph.transfers import moved
+from lazyad.graph.variables import LeafNode, Variable
 from lazyad.ops import views
 from lazyad.ops.aliasing import View, base_of, layout_of
 from lazyad.ops.arithmetic import astype

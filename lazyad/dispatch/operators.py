@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from lazyad.dispatch.protocols import SEQUENCES, store
-from lazyad.graph.handles import ArrayNode, LeafNode, PythonFloat, extends, is_scalar
+from lazyad.graph.handles import ArrayNode, PythonFloat, extends, is_scalar
 from lazyad.graph.record import Binary, apply, binary_method
+from lazyad.graph.variables import LeafNode
 from lazyad.ops.aliasing import View
 from lazyad.ops.declare import UFUNCS
 from lazyad.ops.joining import as_array

@@ -16,12 +16,13 @@ from lazyad.errors import LazyadError, located
 from lazyad.graph import leaves
 from lazyad.graph.arrays import Shape
 from lazyad.graph.cache import restore
-from lazyad.graph.handles import ArrayNode, CachedNode, LeafNode, is_scalar, wrap
+from lazyad.graph.handles import ArrayNode, CachedNode, is_scalar, wrap
 from lazyad.graph.ledger import VARIABLES
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import apply, call, capture, read
 from lazyad.graph.state import local, modes
+from lazyad.graph.variables import LeafNode
 from lazyad.ops.declare import unsupported
 from lazyad.ops.indexing import ARRAY, GETITEM, SETITEM, Index
 

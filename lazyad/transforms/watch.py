@@ -31,10 +31,11 @@ from numpy import ndarray
 
 from lazyad.dispatch.scope import innermost
 from lazyad.errors import is_installed, is_own
-from lazyad.graph.handles import ArrayNode, LeafNode
+from lazyad.graph.handles import ArrayNode
 from lazyad.graph.leaves import notice_writes
 from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
+from lazyad.graph.variables import LeafNode
 from lazyad.transforms.contents import unchanged_test
 from lazyad.transforms.source import FunctionSource
 
