@@ -1,5 +1,8 @@
 """Automatic differentiation for the NumPy code that you already have."""
 
+import importlib
+from types import ModuleType
+
 # Importing devices, dispatch and ops gives nodes their behaviour.
 from lazyad import batched, devices, dispatch, nn, ops, random  # noqa: F401
 from lazyad.dispatch.scope import trace
@@ -11,16 +14,19 @@ from lazyad.errors import (
     GuardError,
     LazyadError,
     MissingRuleError,
+    NonFiniteError,
     UncompiledWarning,
     UnsupportedError,
 )
 from lazyad.extending import arg, args, gradient, kwargs, operator, register, stop_gradient
 from lazyad.graph.arrays import AbstractNode
+from lazyad.graph.debugging import debug_nans
 from lazyad.graph.handles import CachedNode
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.state import lazy, no_grad
 from lazyad.graph.variables import LeafNode, Parameter, Variable, as_variable, constant
+from lazyad.inspecting import draw, explain
 from lazyad.models import cleargrads, named_variables, to_device, uncat
 from lazyad.replay import backward, differentiate, forward, value
 from lazyad.symbolic import evaluate, placeholder
@@ -48,6 +54,7 @@ __all__ = [
     "Method",
     "MissingRuleError",
     "Node",
+    "NonFiniteError",
     "Operator",
     "Parameter",
     "UncompiledWarning",
@@ -62,8 +69,11 @@ __all__ = [
     "checkpoint",
     "cleargrads",
     "constant",
+    "debug_nans",
     "differentiate",
+    "draw",
     "evaluate",
+    "explain",
     "forward",
     "grad",
     "gradient",
@@ -90,3 +100,9 @@ __all__ = [
     "vjp",
     "vmap",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("dask", "numpy", "optimize"):  # these load other libraries
+        raise AttributeError(f"module 'lazyad' has no attribute {name!r}")
+    return importlib.import_module(f"lazyad.{name}")

@@ -85,5 +85,9 @@ class GradientMismatchError(LazyadError, ValueError):
     """A gradient does not have the shape or type of the value that it belongs to."""
 
 
+class NonFiniteError(LazyadError, FloatingPointError):
+    """A NaN or an inf has come up under `debug_nans`."""
+
+
 class UncompiledWarning(UserWarning):
     """A function or graph runs eagerly although it was meant to be compiled."""

@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy import asarray, ndarray
 
-from lazyad.errors import UncompiledWarning
+from lazyad.errors import MissingRuleError, UncompiledWarning
 from lazyad.graph.cache import Run, refresh_all, restore
 from lazyad.graph.collector import without_collection
 from lazyad.graph.devices import OnDevice
@@ -216,3 +217,15 @@ class Replay:
         values = [node.output for node in self.moving]
         grads = compiled(root, values if seed is None else [*values, _laid_out(seed, root)])
         return None if grads is None else dict(zip(compiled.variables, grads, strict=True))
+
+
+def plan_of(root: Node) -> tuple[bool, Any]:
+    """Tell whether a graph is hot, and return its plan or the one that it would get."""
+    found = [compiled for compiled in root.replay.plans.values() if compiled] if root.replay else []
+    if found:
+        return True, found[-1].plan
+    leaves = [node for node in ancestors([root]) if node.sources and not node.inputs]
+    with suppress(MissingRuleError):
+        if root.active and root.shape == ():
+            return False, _Compiled(root, leaves, _GRADIENT).plan
+    return False, _Compiled(root, leaves, _VALUE).plan

@@ -54,7 +54,7 @@ def test_a_refused_change_leaves_everything_as_it_was():
         (ValueError, "Variable", lambda: x[1:].__iadd__(1.0)),
         (ValueError, "broadcast", lambda: y.__setitem__(slice(2), X)),
         (IndexError, "out of bounds", lambda: y.__setitem__([0, 3], 1.0)),
-        (TypeError, "pickled", lambda: pickle.dumps(x)),
+        (TypeError, "pickled", lambda: pickle.dumps(y)),
     ]
     for error, cause, attempt in refusals:
         with pytest.raises(error, match=cause):

@@ -3,9 +3,11 @@
 import importlib
 import itertools
 import random
+import statistics
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -280,3 +282,23 @@ def test_many_threads_call_one_function(size):
         assert value == step(x)[0]
         assert_array_equal(grad, step(x)[1])
         assert_allclose(grad, np.mean(x) / np.cosh(x) ** 2 + np.mean(np.tanh(x)), atol=1e-12)
+
+
+def test_another_threads_draws_are_not_taken_for_the_functions():
+    ask, wait = SimpleQueue(), SimpleQueue()
+
+    def waits(x):
+        ask.put(None)
+        wait.get()
+        return 2 * x
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: wait.put((ask.get(), random.random())))
+        step = la.jit(waits)
+        assert step(1.0) == 2 and len(versions(step)) == 1
+        for draws in (
+            lambda x: x + random.random(),
+            lambda x: x + statistics.NormalDist().samples(1)[0],
+        ):
+            with pytest.warns(la.UncompiledWarning, match="random numbers"):
+                la.jit(draws)(1.0)

@@ -9,7 +9,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "lazyad"
 LAYERS = """errors graph ops devices dispatch compiler transforms extending hot replay symbolic
-library models numpy batched nn random __init__"""
+library models numpy batched nn random inspecting dask optimize __init__"""
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ import sys, types, numpy
 before = dict(vars(numpy))
 import lazyad
 assert lazyad.grad(numpy.sin)(0.0) == 1
-assert not {"cupy", "llvmlite", "scipy"} & set(sys.modules)
+assert not {"cupy", "dask", "graphviz", "llvmlite", "scipy"} & set(sys.modules)
 assert type(numpy) is types.ModuleType and all(vars(numpy)[k] is v for k, v in before.items())
 """
     subprocess.run([sys.executable, "-c", code], check=True)

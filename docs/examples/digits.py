@@ -66,17 +66,15 @@ def train(net, loss_of, arrays, device, rng, steps, rate):
     batch = [la.constant(array[:BATCH]) for array in arrays]
     la.to_device([net, batch], device)
     loss = loss_of(*batch)
-    velocities = {variable: 0 for _, variable in la.named_variables(net)}
+    optimiser = la.optimize.SGD(net, rate, momentum=0.9)
     for step in range(steps):
         chosen = rng.choice(len(arrays[0]), BATCH, replace=False)
         for leaf, array in zip(batch, arrays):
             leaf.value = array[chosen]
-        la.cleargrads(net)
         loss.forward()  # the random nodes draw here
         loss.backward()
-        for variable in velocities:
-            velocities[variable] = 0.9 * velocities[variable] + variable.grad
-            variable.value = variable.value - rate * (1 - step / steps) * velocities[variable]
+        optimiser.lr = rate * (1 - step / steps)
+        optimiser.step()
     la.to_device(net, "cpu")
 
 

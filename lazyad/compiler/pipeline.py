@@ -12,6 +12,7 @@ from lazyad.compiler.lowering import Input, PythonCall
 from lazyad.compiler.memory import plan_memory
 from lazyad.compiler.placement import place
 from lazyad.compiler.rolling import lower
+from lazyad.compiler.summary import Summary, summarised
 from lazyad.compiler.tensors import Program, Tensor, unreshaped
 from lazyad.compiler.tiling import Step, tile
 from lazyad.graph.nodes import Node
@@ -25,6 +26,7 @@ class Scheduled(NamedTuple):
     arena: int
     scratch: int
     constants: Any
+    summary: Summary
 
 
 @np.errstate(all="ignore")
@@ -48,7 +50,9 @@ def scheduled(
             runs.append([])
         else:
             runs[-1].append(step)
-    return Scheduled(runs, calls, *plan_memory(steps))
+    arena, scratch, constants = plan_memory(steps)
+    summary = summarised(steps, calls, order, arena + threads * scratch, constants.nbytes)
+    return Scheduled(runs, calls, arena, scratch, constants, summary)
 
 
 def _with_own_buffers(program: Program, results: Sequence[Tensor]) -> list[Tensor]:

@@ -7,11 +7,10 @@ import numpy as np
 from lazyad.errors import ConversionError, located
 from lazyad.graph import leaves
 from lazyad.graph.arrays import detached, read_only, type_name
-from lazyad.graph.cache import cached_output, may_be_stale, refresh
+from lazyad.graph.cache import cached_output, may_be_stale, refresh, state_of
 from lazyad.graph.devices import not_on_host, on_host
 from lazyad.graph.handles import ArrayNode, extends, is_scalar
 from lazyad.graph.ledger import ledger
-from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Method
 from lazyad.graph.record import apply, read
 from lazyad.graph.state import local
@@ -50,16 +49,6 @@ def _shown(array: ArrayNode) -> Any:
     """Return the value for printing. Under jit the text may be a result, so it is guarded."""
     scope = local.state.scope
     return read(array) if scope and scope.sealed else on_host(cached_output(array.node))
-
-
-def _state_of(node: Node) -> str:
-    if node.sources & ledger.exposed:
-        leaves.notice_writes(node.sources)
-    if not node.computed:
-        return "empty"
-    replayed = max((run.moment for run in node.runs), default=0)
-    stale = may_be_stale(node) and ledger.changed_since(replayed, node.sources)
-    return "stale" if stale and node.inputs else ""
 
 
 @extends(ArrayNode)
@@ -142,10 +131,10 @@ class _Exits:
         return format(_shown(self), spec) if spec else str(self)
 
     def __str__(self: Any) -> str:
-        return repr(self) if _state_of(self.node) else str(_shown(self))
+        return repr(self) if state_of(self.node) else str(_shown(self))
 
     def __repr__(self: Any) -> str:
-        node, state = self.node, _state_of(self.node)
+        node, state = self.node, state_of(self.node)
         kind = type(self).__name__ if isinstance(self, LeafNode) else "CachedNode"
         if state == "empty":
             is_hinted = node.open and node.open.twins

@@ -13,7 +13,7 @@ from lazyad.graph.devices import device_named
 from lazyad.graph.handles import ArrayNode, extends, is_scalar
 from lazyad.graph.ledger import ledger
 from lazyad.graph.transfers import moved
-from lazyad.graph.variables import LeafNode, Variable
+from lazyad.graph.variables import LeafNode
 from lazyad.ops import views
 from lazyad.ops.aliasing import View, base_of, layout_of
 from lazyad.ops.arithmetic import astype
@@ -151,8 +151,9 @@ class _Methods:
         return self.copy("K")
 
     def __deepcopy__(self: Any, memo: Any) -> Any:
-        if isinstance(self, Variable):
-            return Variable(self.value, self.name, self.grad, self.requires_grad)
+        if isinstance(self, LeafNode):
+            kind, args = self.__reduce__()
+            return kind(*args)
         return self.copy("K")
 
 

@@ -9,10 +9,12 @@ from numpy import array, ndarray
 from lazyad.errors import EmptyNodeError, Location, located
 from lazyad.graph import guards
 from lazyad.graph.arrays import copied, type_name
+from lazyad.graph.debugging import checked
 from lazyad.graph.devices import OnDevice
 from lazyad.graph.leaves import notice_writes
 from lazyad.graph.ledger import ledger, tick
 from lazyad.graph.nodes import Node, ancestors, describe
+from lazyad.graph.state import local
 
 
 class Recipe(NamedTuple):
@@ -32,7 +34,10 @@ class Recipe(NamedTuple):
 
 def forward_of(node: Node | Recipe) -> Any:
     """Return the function that computes a node, on its device."""
-    return node.operator.forward if node.device is None else partial(node.device.run, node.operator)
+    forward = (
+        node.operator.forward if node.device is None else partial(node.device.run, node.operator)
+    )
+    return checked(node, forward) if ledger.takes_detours and local.state.debugs else forward
 
 
 def _to_change(node: Node | Recipe, base: Any) -> Any:
@@ -122,6 +127,17 @@ def may_be_stale(node: Node) -> bool:
     if not node.computed:
         return True
     return node.checked < ledger.last_change and ledger.changed_since(node.checked, node.sources)
+
+
+def state_of(node: Node) -> str:
+    """Return "empty", "stale", or "" for a fresh node."""
+    if node.sources & ledger.exposed:
+        notice_writes(node.sources)
+    if not node.computed:
+        return "empty"
+    replayed = max((run.moment for run in node.runs), default=0)
+    stale = may_be_stale(node) and ledger.changed_since(replayed, node.sources)
+    return "stale" if stale and node.inputs else ""
 
 
 def refresh(node: Node) -> None:

@@ -57,7 +57,7 @@ class OnDevice:
         self.shape, self.dtype = tuple(array.shape), device.dtype_of(array)
         #: NumPy would give a scalar here, where a device has only 0-d arrays.
         self.is_scalar = is_scalar and not self.shape
-        ledger.has_devices = True
+        ledger.has_devices = ledger.takes_detours = True
 
     def copy(self) -> "OnDevice":
         return OnDevice(self.device, self.device.place(self, copy=True), is_scalar=self.is_scalar)

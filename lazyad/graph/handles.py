@@ -131,7 +131,7 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
         node.grad = node.grad_var = self.held_gradient = None
 
     def __reduce__(self) -> Any:
-        raise UnsupportedError(located("a node cannot be pickled", "Store its .value instead."))
+        raise UnsupportedError(located("only a leaf can be pickled", "Store its .value instead."))
 
 
 class CachedNode(ArrayNode):

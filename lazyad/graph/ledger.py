@@ -33,6 +33,7 @@ class Ledger:
         "lock",
         "placeholders",
         "rules",
+        "takes_detours",
     )
 
     def __init__(self) -> None:
@@ -53,6 +54,8 @@ class Ledger:
         self.placeholders = self.draws = 0
         #: Until some array has lived off the host, no call needs to ask where it runs.
         self.has_devices = False
+        #: That, or debug_nans, has been used, so calls cannot take the shortest path.
+        self.takes_detours = False
 
     def note_change(self, bit: int) -> int:
         """Call this while holding the lock."""

@@ -77,7 +77,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     node.sources = sources = sources & ledger.live
     if sources and (ledger.guarded or (scope is not None and (scope.guards or scope.sealed))):
         _bind(node, scope)
-    forward = _placed(node, scope) if ledger.has_devices else operator.forward
+    forward = _placed(node, scope) if ledger.takes_detours else operator.forward
 
     if ready or not sources:
         try:
@@ -157,7 +157,7 @@ def binary_method(
         scope, live = state.scope, ledger.live
         if (
             state.lazy
-            or ledger.has_devices
+            or ledger.takes_detours
             or first.output is None
             or second.output is None
             or (scope is not None and (scope.guards or scope.sealed))
@@ -203,6 +203,8 @@ def _again(operator: Operator, params: Mapping[str, Any], *args: Any) -> Any:
 
 def _placed(node: Node, scope: Scope | None) -> Any:
     """Give a new node the device of its inputs, and return the function that computes it."""
+    if local.state.debugs:
+        node.location = user_location()
     if node.operator.family == "transfer":
         node.device = node.params["device"]
     elif device := next((parent.device for parent in node.inputs if parent.device), None):

@@ -45,10 +45,10 @@ class Scope:
 
 
 class State:
-    __slots__ = ("allowed", "is_trial", "lazy", "scope")
+    __slots__ = ("allowed", "debugs", "is_trial", "lazy", "scope")
 
     def __init__(self) -> None:
-        self.lazy = False
+        self.lazy = self.debugs = False
         #: A call is only being tried for its shapes, so a check of its values counts as passed.
         self.is_trial = False
         #: The derivative levels, as bits, that new nodes take part in.

@@ -20,6 +20,7 @@ from lazyad.graph.arrays import (
     type_name,
 )
 from lazyad.graph.cache import restore
+from lazyad.graph.debugging import check_gradient
 from lazyad.graph.devices import OnDevice
 from lazyad.graph.gradients import Structured, fit, passed_on, zeros_for
 from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, wrap
@@ -48,7 +49,9 @@ def sweep(
     """
     # The chain rule's products differ from plain ones only where those give NaN. On a device,
     # looking for that would mean waiting.
-    if not on_nodes and not (ledger.has_devices and _involves_device(seeds)):
+    if not on_nodes and not (
+        ledger.takes_detours and (local.state.debugs or _involves_device(seeds))
+    ):
         attempt = _Sweep(seeds, level, on_nodes)
         try:
             attempt.run(stop_at, keep, is_plain=True)
@@ -87,7 +90,7 @@ class _Sweep:
     def run(self, stop_at: Container[Node], keep: Any, *, is_plain: bool) -> None:
         level, on_nodes, waiting, results = self.level, self.on_nodes, self.waiting, self.results
         twins = Twins() if on_nodes and (scope := local.state.scope) and scope.sealed else None
-        queue, has_devices = sorted(waiting), ledger.has_devices
+        queue, takes_detours = sorted(waiting), ledger.takes_detours
         while queue:
             node, grad, grad_owned = waiting.pop(heappop(queue))
             operator, inputs = node.operator, node.inputs
@@ -129,12 +132,8 @@ class _Sweep:
                 if part is None:
                     continue
                 entry = waiting.get(key := -parent.serial)
-                if (
-                    has_devices
-                    and parent.device is not node.device
-                    and not isinstance(part, Structured)
-                ):
-                    part = moved(fit(part, parent), parent.device)
+                if takes_detours and not isinstance(part, Structured):
+                    part = _on_the_way(part, node, position)
                 if entry is None:
                     heappush(queue, key)
                     total, owned = None, False
@@ -176,6 +175,13 @@ def _cached(node: Node) -> list[Any]:
             is_missing = item.output is None and type(item.shape) is tuple
             values[k] = stand_in(item.shape, item.dtype) if is_missing else item.output
     return list(map(_as_constant, values)) if ledger.has_devices else values
+
+
+def _on_the_way(part: Any, node: Node, position: int) -> Any:
+    if local.state.debugs:
+        check_gradient(node, position, part.node.output if isinstance(part, ArrayNode) else part)
+    parent = node.inputs[position]
+    return part if parent.device is node.device else moved(fit(part, parent), parent.device)
 
 
 def _as_constant(value: Any) -> Any:

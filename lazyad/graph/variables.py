@@ -98,6 +98,14 @@ class LeafNode(ArrayNode):
             snapshot[...] = new
         return leaves.assign(node, snapshot, data)
 
+    def _contents(self) -> Any:
+        if self.node.is_placeholder:
+            raise UnsupportedError(located("a placeholder cannot be pickled", "Make it again."))
+        return self.value if self.node.computed else None
+
+    def __reduce__(self) -> Any:
+        return LeafNode, (self._contents(), self.name)
+
     def __del__(self) -> None:
         if hasattr(self, "node"):  # not so if the data was refused
             guards.hold(self.node.sources, -1)
@@ -123,11 +131,18 @@ class Variable(LeafNode):
         self.node.variable = True
         self.grad = grad
 
+    def __reduce__(self) -> Any:
+        return type(self), (self._contents(), self.name, self.grad, self.requires_grad)
+
 
 class Parameter(Variable):
     """A Variable that a model learns."""
 
     __slots__ = ()
+
+
+# What users have pickled must not depend on which file these live in.
+LeafNode.__module__ = Variable.__module__ = Parameter.__module__ = "lazyad"
 
 
 def as_variable(x: Any) -> Any:

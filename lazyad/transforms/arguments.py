@@ -1,16 +1,17 @@
 """A jitted call's arguments, taken apart. Arrays and floats are traced, and all else is static."""
 
-from collections.abc import Container
+import reprlib
+from collections.abc import Container, Iterator
 from types import MethodType
 from typing import Any
 
 import numpy as np
 from numpy import generic, ndarray
 
-from lazyad.graph.arrays import as_numeric
+from lazyad.graph.arrays import as_numeric, type_name
 from lazyad.graph.devices import device_of
 from lazyad.transforms.contents import is_table
-from lazyad.transforms.trees import flatten
+from lazyad.transforms.trees import flatten, unflatten
 
 IMMUTABLE = (int, float, complex, str, bytes, np.dtype, type, slice, range)
 
@@ -42,6 +43,15 @@ def _static_key(item: Any) -> Any:
     return (id(item.__self__), item.__func__) if type(item) is MethodType else id(item)
 
 
+def _kind(item: Any, is_traced: bool) -> str:
+    if not is_traced:
+        return reprlib.repr(item) if isinstance(item, IMMUTABLE) else f"a {type(item).__name__}"
+    if np.isscalar(item):
+        return type(item).__name__
+    layout = "" if item.flags.c_contiguous else f" with strides {item.strides}"
+    return type_name(item.shape, item.dtype) + layout + (" on a GPU" if device_of(item) else "")
+
+
 class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Container[Any]):
         #: The leaves of `(args, kwargs)`, as the caller gave them.
@@ -57,6 +67,20 @@ class Arguments:
         keys = [(_traced_key if t else _static_key)(x) for x, t in zip(self.leaves, self.is_traced)]
         #: Calls with different keys cannot share a plan.
         self.key = self.outline, tuple(keys)
+
+    def kinds(self) -> list[tuple[str, str]]:
+        """Name each leaf, and tell what a plan assumes of it."""
+        return [
+            (name, _kind(x, t)) for name, x, t in zip(self._names(), self.leaves, self.is_traced)
+        ]
+
+    def _names(self) -> Iterator[str]:
+        args, kwargs = unflatten(self.outline, self.given)
+        for key, value in *enumerate(args), *kwargs.items():
+            leaves, outline = flatten(value)
+            yield from (
+                f"item {k} of " * bool(outline) + f"argument {key}" for k in range(len(leaves))
+            )
 
     def static_objects(self) -> list[Any]:
         return [x for x, t in zip(self.leaves, self.is_traced) if not t and not is_table(x)]

@@ -9,9 +9,11 @@ from lazyad.graph.handles import ArrayNode
 from lazyad.graph.ledger import tick
 from lazyad.graph.nodes import ancestors
 from lazyad.graph.state import local
+from lazyad.transforms.transformed import transform
 from lazyad.transforms.trees import flatten
 
 
+@transform
 def checkpoint(fun: Callable[..., Any]) -> Callable[..., Any]:
     """Return a function that does what `fun` does, and keeps only its results for the gradient.
 
@@ -32,6 +34,8 @@ def checkpoint(fun: Callable[..., Any]) -> Callable[..., Any]:
             is_array = type(node.shape) is tuple and node.shape != ()
             if is_array and node.inputs and node.computed and node not in kept:
                 node.is_transient, node.output = True, None
+        if scope := local.state.scope:  # recomputing starts from these, so they may not be pruned
+            scope.watched[:] = [node for node in scope.watched if node not in kept]
         return result
 
     return checkpointed

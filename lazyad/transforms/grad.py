@@ -10,6 +10,7 @@ from lazyad.graph.arrays import type_name
 from lazyad.graph.collector import without_collection
 from lazyad.graph.ledger import ledger
 from lazyad.transforms.tape import Tape
+from lazyad.transforms.transformed import transform
 from lazyad.transforms.trees import unflatten
 
 Function = Callable[..., Any]
@@ -22,6 +23,7 @@ def as_positions(argnums: int | Sequence[int]) -> tuple[tuple[int, ...], bool]:
     return (as_int(argnums),), False
 
 
+@transform
 def value_and_grad(
     fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function:
@@ -46,6 +48,7 @@ def value_and_grad(
     return value_and_gradient
 
 
+@transform
 def grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """Return a function that gives `fun`'s gradient, or with `has_aux` that and the rest."""
     both = value_and_grad(fun, argnums, has_aux)

@@ -14,6 +14,7 @@ from lazyad.graph.nodes import Node, ancestors
 from lazyad.transforms.grad import as_positions
 from lazyad.transforms.linearize import pushforward
 from lazyad.transforms.tape import Tape
+from lazyad.transforms.transformed import transform
 from lazyad.transforms.trees import unflatten
 from lazyad.transforms.vmap import vmap
 
@@ -90,6 +91,7 @@ def _blocks(tape: Tape) -> list[list[Any]]:
     ]
 
 
+@transform
 def jacobian(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """Return a function that gives `fun`'s Jacobian: the output's axes, then the argument's."""
     positions, several = as_positions(argnums)
@@ -106,6 +108,7 @@ def jacobian(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = Fa
     return derivatives
 
 
+@transform
 def hessian(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """Return a function that gives the Jacobian of `fun`'s Jacobian."""
     return jacobian(jacobian(fun, argnums, has_aux), argnums, has_aux)

@@ -3,7 +3,7 @@
 import inspect
 import threading
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any
@@ -15,7 +15,9 @@ from lazyad.graph.handles import ArrayNode
 from lazyad.graph.ledger import ledger
 from lazyad.graph.state import local
 from lazyad.transforms.limits import MOST_ARGUMENTS, MOST_BRANCHES, MOST_VERSIONS
+from lazyad.transforms.retracing import why_traced
 from lazyad.transforms.source import MISS
+from lazyad.transforms.transformed import transform
 from lazyad.transforms.trees import flatten
 
 Function = Callable[..., Any]
@@ -36,7 +38,10 @@ class _Jitted:
         self.versions: OrderedDict[Any, list[Any]] = OrderedDict()
         self.rules = ledger.rules
         self.replays = self.debt = 0
-        self.is_compiled = self.may_fill_cache = True
+        self.may_fill_cache = True
+        #: Why it runs uncompiled, if it does, and the number and the reason of its latest traces.
+        self.obstacle: str | None = None
+        self.traces: deque[tuple[int, str]] = deque(maxlen=MOST_VERSIONS)
         self.lock = threading.Lock()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: Any) -> Any:
@@ -44,7 +49,7 @@ class _Jitted:
         if local.state.scope or any(isinstance(x, ArrayNode) for x in flatten((args, kwargs))[0]):
             with around(self.function, prunes=False):
                 return self.function(*args, **kwargs)
-        if not self.is_compiled or errors_are_raised():
+        if self.obstacle or errors_are_raised():
             return self.function(*args, **kwargs)
         # Imported here because they load LLVM.
         from lazyad.transforms.arguments import Arguments
@@ -68,6 +73,9 @@ class _Jitted:
             )
             return self.function(*args, **kwargs)
         result, version, obstacle, may_pass = trace_call(self.function, arguments)
+        alike, latest = self.versions.get(arguments.key, []), [*self.versions.values()][-1:]
+        reason = why_traced(arguments.kinds(), alike, latest[0] if latest else [], version)
+        self.traces.append((self.traces[-1][0] + 1 if self.traces else 1, reason))
         self.debt = max(self.debt - self.replays, 0) + (
             _RETRACE if arguments.key in self.versions else _NEW_TRACE
         )
@@ -92,7 +100,7 @@ class _Jitted:
             self.recent = version.replay
 
     def _give_up(self, reason: str) -> None:
-        was_compiled, self.is_compiled = self.is_compiled, False
+        was_compiled, self.obstacle = self.obstacle is None, self.obstacle or reason
         self.versions, self.recent = OrderedDict(), _no_version
         if was_compiled:
             name = getattr(self.function, "__name__", "the function")
@@ -114,6 +122,7 @@ def _static_arguments(fun: Function, numbers: Any, names: Any) -> set[Any]:
     return static
 
 
+@transform
 def jit(
     fun: Function,
     *,

@@ -13,7 +13,7 @@ Outline = tuple[Any, Any, tuple[Any, ...]] | None
 _ARRAYS = frozenset({ndarray, CachedNode, float, float64})
 
 
-def _children(tree: Any) -> tuple[Any, Sequence[Any]] | None:
+def children_of(tree: Any) -> tuple[Any, Sequence[Any]] | None:
     kind = type(tree)
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
         return None, tree
@@ -38,7 +38,7 @@ def flatten(tree: Any) -> tuple[list[Any], Outline]:
 
 
 def _outline(tree: Any, leaves: list[Any]) -> Outline:
-    found = None if type(tree) in _ARRAYS else _children(tree)
+    found = None if type(tree) in _ARRAYS else children_of(tree)
     if found is None:
         leaves.append(tree)
         return None
@@ -84,7 +84,7 @@ def _leaf_count(outline: Outline) -> int:
 
 def spread_prefix(prefix: Any, outline: Outline, what: str) -> list[Any]:
     """Give each leaf of a tree the entry of `prefix` that stands for it or for its container."""
-    found = None if prefix is None else _children(prefix)
+    found = None if prefix is None else children_of(prefix)
     if found is None:
         return [prefix] * _leaf_count(outline)
     keys, entries = found

@@ -41,6 +41,7 @@ class Version:
         results: Results,
     ) -> None:
         self.plan, self.written = plan, results.written
+        self.watch, self.kinds = watch, arguments.kinds()
         # A whole call is one flat function, since a small plan takes under a microsecond.
         source = FunctionSource()
         source.values |= {"MISS": MISS, "empty": np.empty, "asarray": np.asarray}

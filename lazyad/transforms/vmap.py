@@ -20,6 +20,7 @@ from lazyad.ops.indexing import GETITEM
 from lazyad.transforms.batching import Operand, batched
 from lazyad.transforms.borrowing import Loans
 from lazyad.transforms.tape import borrowed, outside
+from lazyad.transforms.transformed import transform
 from lazyad.transforms.trees import flatten, spread_prefix, unflatten
 
 Function = Callable[..., Any]
@@ -91,6 +92,7 @@ def _mapped(
     return [Operand(column, True) for column in columns], outline
 
 
+@transform
 def vmap(
     fun: Function, in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None
 ) -> Function:

@@ -9,6 +9,7 @@ import logging
 import pickle
 import random
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from operator import is_
@@ -38,6 +39,7 @@ from lazyad.graph.nodes import Node
 from lazyad.graph.variables import LeafNode
 from lazyad.transforms.contents import unchanged_test
 from lazyad.transforms.source import FunctionSource
+from lazyad.transforms.transformed import Transformed
 
 _MISSING = object()
 _BY_VALUE = (int, float, complex, str, bytes, np.generic)
@@ -122,7 +124,10 @@ class Watch:
         self._package = _package_of(innermost(function))
         #: What is yet to be visited, each with its label and its depth in libraries.
         self._pending = deque((root, "an argument", 0) for root in (function, *arguments))
-        self._pending += [(np.random.mtrand._rand, "np.random", 0), (random._inst, "random", 0)]
+        self._pending.append((np.random.mtrand._rand, "np.random", 0))
+        # Event loops draw from `random`, so among threads it counts only if the code comes near it.
+        if threading.active_count() == 1:
+            self._pending.append((random._inst, "random", 0))
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.popleft())
@@ -139,11 +144,16 @@ class Watch:
     def first_change(self) -> tuple[str, bool] | None:
         """Return what has changed, and whether that looks like a cache being filled."""
         changes = [(what, False) for what, state, before in self._during_trace if state() != before]
-        self._values.lines = [f"return [{', '.join(code for _, code, _ in self._tests)}]"]
-        for (label, _, may_fill), held in zip(self._tests, self._values.build("")(), strict=True):
-            if not held:
-                changes.append((f"it changes {label}", may_fill))
+        changes += [(f"it changes {label}", may_fill) for label, may_fill in self._failed()]
         return min(changes, key=lambda change: change[1], default=None)
+
+    def stale_label(self) -> str | None:
+        return next((label for label, _ in self._failed()), None)
+
+    def _failed(self) -> list[tuple[str, bool]]:
+        self._values.lines = [f"return [{', '.join(code for _, code, _ in self._tests)}]"]
+        results = zip(self._tests, self._values.build("")(), strict=True)
+        return [(label, may_fill) for (label, _, may_fill), held in results if not held]
 
     def _test(self, label: str, template: str, *values: Any, may_fill: bool = False) -> None:
         self._tests.append((label, template.format(*map(self._values.name, values)), may_fill))
@@ -170,6 +180,8 @@ class Watch:
         """Return the depth of what a module, a class or a function holds: 0 for the user's own."""
         package = _package_of(owner)
         module = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__ or "")
+        if module is random or getattr(module, "__dict__", {}).get("random") is random:
+            self._pending.append((random._inst, "random", 0))
         file = getattr(module, "__file__", None)
         is_library = is_installed(file) if file else package in sys.stdlib_module_names
         if not is_library or package == "__main__":
@@ -192,6 +204,8 @@ class Watch:
             self._test(f"the contents of {label}", "{0}({1})", test, thing)
             if isinstance(thing, ndarray) and thing.dtype == object:
                 self._pending += [(item, label, depth) for item in thing.flat]
+        elif isinstance(thing, Transformed):
+            self._pending.append((thing.__wrapped__, label, depth))
         elif isinstance(thing, FunctionType):
             self._function(thing, depth)
         elif isinstance(thing, ModuleType | type):

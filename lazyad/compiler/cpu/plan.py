@@ -54,7 +54,7 @@ class Plan:
         specs = [Input(k, a.shape, a.dtype, a.strides) for k, a in enumerate(examples)]
         steps = scheduled(dict(zip(inputs, specs, strict=True)), outputs, order, threads)
         segments = link(steps.runs, examples, steps.constants, steps.arena, steps.scratch, threads)
-        self._workspace_bytes = steps.arena + threads * steps.scratch
+        self.summary = steps.summary
         self.results = [(node.shape, node.dtype) for node in outputs]
         #: The workspaces that no call is using.
         self.idle: list[Any] = []
@@ -64,7 +64,7 @@ class Plan:
         )
 
     def new_workspace(self) -> Any:
-        return aligned(self._workspace_bytes)
+        return aligned(self.summary.workspace)
 
     def __call__(self, *arguments: Any) -> list[Any] | None:
         """Return the results, or None if the graph has to be run eagerly to see what is wrong."""

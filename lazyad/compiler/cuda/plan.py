@@ -55,7 +55,7 @@ class CudaPlan:
         self.device, self._forms = device, list(map(_form, examples))
         specs = [Input(k, *form[1:]) for k, form in enumerate(self._forms)]
         self._steps = scheduled(dict(zip(inputs, specs, strict=True)), outputs, order, threads=0)
-        self.linked = Linked(self._steps.runs)
+        self.linked, self.summary = Linked(self._steps.runs), self._steps.summary
         self.results = [(node.shape, node.dtype, node.device) for node in outputs]
         self.calls_python, self.kernel_count = bool(self._steps.calls), self.linked.kernel_count
         self._constants = device.place(self._steps.constants)
