@@ -14,7 +14,8 @@ from lazyad.ops.declare import INTERCEPTS, UFUNCS
 INTRODUCTION = """\
 # Supported functions
 
-`python docs/write_supported.py` generates this page. ndarray's methods and operators work wherever
+`python docs/write_supported.py` generates this page, with the newest NumPy and SciPy; an older one
+lacks a few of these names. ndarray's methods and operators work wherever
 the function of the same name does, and so do the methods `reduce`, `accumulate`, `reduceat`,
 `outer` and `at` of every ufunc.
 

@@ -238,3 +238,8 @@ def test_a_tile_reads_its_own_part_of_a_diagonal():
 
     x = rng.normal(size=(400, 400))
     assert_allclose(compiled(f, x), f(x))
+
+
+def test_the_larger_of_a_magnitude_and_zero():
+    step, x = la.jit(lambda x: np.maximum(np.abs(x), 0.0)), np.array([-0.5, 0.0, 2.0])
+    assert step(x).tolist() == step(x).tolist() == [0.5, 0, 2]

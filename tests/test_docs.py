@@ -3,15 +3,17 @@
 import importlib
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = [
-    pytest.param(code, id=page.name)
+    pytest.param("\n".join(blocks), id=page.name)
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]
 
 
@@ -19,6 +21,27 @@ EXAMPLES = [
 def test_example_runs(code, tmp_path):
     (tmp_path / "example.py").write_text(code)
     assert "la" in runpy.run_path(str(tmp_path / "example.py"))
+
+
+def test_the_manual_builds_with_no_broken_link(tmp_path):
+    command = [sys.executable, "-m", "sphinx", "--fail-on-warning", "--quiet", ROOT / "docs"]
+    subprocess.run([*command, tmp_path], check=True)
+    reference = (tmp_path / "reference.html").read_text()
+    for name in "grad", "Variable", "optimize.Adam.step", "nn.conv2d", "dask.value_and_grad":
+        assert f'id="lazyad.{name}"' in reference
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [
+        ("fit_ode", 2),
+        ("inverse_heat", 0.12),
+        ("gaussian_process", 0.1),
+        ("hamiltonian_monte_carlo", 0.06),
+    ],
+)
+def test_recipe_finds_the_truth(name, bound):
+    assert 0 < runpy.run_path(str(ROOT / "docs" / "examples" / f"{name}.py"))["main"]() < bound
 
 
 def test_fits_to_real_data(capsys):

@@ -235,6 +235,8 @@ def test_complex_values_and_derivatives(function, sample):
         call, expected = (lambda *xs, f=call: [abs(y) for y in f(*xs)]), list(map(abs, expected))
     if function is np.unique_values:  # its order is arbitrary
         expected = [np.sort(expected[0])]
+    if function is np.linalg.cond:  # before NumPy 2.3, its dtype was complex
+        expected = [np.real_if_close(expected[0])[()]]
     assert_same([la.value(y) for y in call(*as_variables(arrays))], expected, 1e-11)
     la.check_grads(lambda *xs: [y * y for y in call(*xs)], arrays, order=2)
     found = all_derivatives(call, arrays)

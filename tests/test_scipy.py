@@ -8,6 +8,7 @@ from pathlib import Path
 import array_api_compat
 import numpy as np
 import pytest
+import scipy
 from helpers import assert_differentiates, mix
 from numpy.testing import assert_allclose
 from scipy import sparse, special, stats
@@ -83,6 +84,7 @@ def test_the_namespace_reaches_as_a_scope_does_with_nothing_swapped():
     assert array_api_compat.array_namespace(x) is xp
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(scipy.__version__) < "1.17.0", reason="needs SciPy 1.17")
 def test_scipys_array_api_functions():
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("array_api_cases.py")]
     done = subprocess.run(

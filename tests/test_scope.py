@@ -154,3 +154,24 @@ def test_any_numpy_function_works_and_replays_where_no_gradient_flows():
 def test_shuffling_rows_in_place_is_refused():
     with la.trace(), pytest.raises(la.UnsupportedError, match="permutation"):
         np.random.default_rng(0).shuffle(np.eye(9))
+
+
+def test_every_entry_point_reaches_the_imports_of_a_script_that_is_no_module():
+    script = {}
+    exec("from math import cosh\ndef bowl(x): return cosh(x - 1)", script)
+    bowl = script["bowl"]
+    found = [
+        la.grad(bowl)(0.0),
+        la.jacobian(bowl)(0.0),
+        la.vjp(bowl, 0.0)[1](1.0)[0],
+        la.jvp(bowl, (0.0,), (1.0,))[1],
+        la.vmap(la.grad(la.checkpoint(bowl)))(np.zeros(1))[0],
+    ]
+    assert found == pytest.approx([np.sinh(-1)] * 5)
+    assert [la.hessian(bowl)(1.0), la.hvp(bowl, (1.0,), (1.0,))] == [1, 1]
+    la.check_grads(bowl, (0.0,))
+    for fit in (
+        la.optimize.minimize(bowl, 0.0, method="Newton-CG"),
+        la.optimize.least_squares(bowl, 0.0),
+    ):
+        assert fit.x == pytest.approx(1, abs=1e-3)

@@ -161,6 +161,8 @@ rehost(np.cumulative_prod, sample(arr(3, 4), axis=0, include_initial=True))
 rehost(np.logspace, sample(arr(), arr(), 4), arrays=0)
 rehost(np.geomspace, sample(_POSITIVE, 3.0, 4), arrays=0)
 rehost(np.vander, sample(arr(4), 3))
+if hasattr(np, "top_k"):  # NumPy 2.6
+    rehost(np.top_k, sample(arr(3, 5), 2), sample(arr(3, 4), 1, axis=0, mode="smallest"))
 
 rehost(np.average, sample(arr(3, 4), 1, _POSITIVE, True))
 rehost(np.cov, sample(arr(3, 4), aweights=_POSITIVE), sample(arr(5), arr(5), ddof=0))
@@ -211,3 +213,5 @@ def declare_series(module: Any) -> None:
                 sample(*points, arr(*[3] * len(points))),
                 arrays=len(points) + 1,
             )
+        elif name.endswith("valnd"):
+            rehost(getattr(module, name), sample(arr(2, 3, domain="unit"), arr(3, 3)), arrays=0)

@@ -192,12 +192,8 @@ class Entered(ContextDecorator):
 
 def innermost(function: Any) -> Any:
     """Return the function behind partial applications, decorators and a callable object."""
-    while (
-        inner := function.func
-        if isinstance(function, partial)
-        else getattr(function, "__wrapped__", None)
-    ):
-        function = inner
+    while hasattr(function, "__wrapped__") or isinstance(function, partial):
+        function = function.__wrapped__ if hasattr(function, "__wrapped__") else function.func
     return function if hasattr(function, "__globals__") else type(function).__call__
 
 

@@ -24,6 +24,8 @@ MASK = np.arange(12).reshape(3, 4) % 3 > 0
 FOLDS: dict[tuple[Any, str], Any] = {}
 _reduce_by_adding: Any = np.add.reduce
 
+_DTYPE_CLASSES: Any = type(np.dtype)  # such as np.dtypes.Float64DType, which np.dtype misreads
+
 
 def axes_of(ndim: int, axis: Any) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
@@ -113,6 +115,7 @@ def _reduction(function: Any, ufunc: Any, *rules: Rule, aliases: tuple[Any, ...]
         if out is not None:
             raise unsupported(f"out as a positional argument of {function.__name__}", "Write out=.")
         if dtype is not None:
+            dtype = dtype.type if isinstance(dtype, _DTYPE_CLASSES) else dtype
             a = cast(a, dtype)
         if where is not True:
             if ufunc.identity is None and initial is None:

@@ -6,6 +6,7 @@ BY_NAME = {
     "it works on dates": "busday_count busday_offset is_busday datetime_as_string isnat",
     "it works on integers and bits": "packbits unpackbits ix_ min_scalar_type",
     "it turns numbers into text": "array2string array_repr array_str",
+    "NumPy has replaced it by isin": "in1d",
     "it writes a file": "save savetxt savez savez_compressed",
     "it takes a node only as like=; use lazyad.numpy": (
         "arange array asanyarray asarray ascontiguousarray asfortranarray empty eye frombuffer "

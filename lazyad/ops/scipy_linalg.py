@@ -64,12 +64,17 @@ def cholesky(
     return np.linalg.cholesky(_checked(a, check_finite), upper=not lower)
 
 
+_KEEPS_OTHER_TRIANGLE = bool(linalg.cho_factor(np.eye(2) + 1)[0][1, 0])  # until SciPy 1.18
+
+
 @implements(linalg.cho_factor, samples=[sample(_DEFINITE, True)])
 def cho_factor(
     a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Any:
-    untouched = np.triu(a, 1) if lower else np.tril(a, -1)
-    return cholesky(a, lower, check_finite=check_finite) + untouched, lower
+    factor = cholesky(a, lower, check_finite=check_finite)
+    if _KEEPS_OTHER_TRIANGLE:
+        factor = factor + (np.triu(a, 1) if lower else np.tril(a, -1))
+    return factor, lower
 
 
 @implements(linalg.cho_solve, arrays=0, samples=[sample((_DEFINITE, False), arr(6, 2))])

@@ -151,13 +151,13 @@ _ranking(np.argpartition, 1)
 
 
 @implements(np.sort, samples=[sample(arr(3, 4)), sample(arr(3, 4), axis=None)])
-def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    return take_along_axis(a, np.argsort(a, axis, kind, stable=stable), axis)
+def sort(a: Any, axis: int | None = -1, kind: Any = None, **options: Any) -> Any:
+    return take_along_axis(a, np.argsort(a, axis, kind, **options), axis)
 
 
 @implements(np.partition, samples=[sample(arr(3, 2), 1)])
-def partition(a: Any, kth: Any, axis: int | None = -1, kind: Any = "introselect") -> Any:
-    return take_along_axis(a, np.argpartition(a, kth, axis, kind), axis)
+def partition(a: Any, kth: Any, axis: int | None = -1, *args: Any, **options: Any) -> Any:
+    return take_along_axis(a, np.argpartition(a, kth, axis, *args, **options), axis)
 
 
 @implements(np.bincount, samples=[sample(arr(6, domain="index"), arr(6), minlength=5)])

@@ -144,3 +144,11 @@ def nanmedian(
     middles = np.concatenate([(count - 1) // 2, count // 2], -1)
     middle = np.mean(np.take_along_axis(rows, middles, -1), -1)
     return np.expand_dims(middle, axes) if keepdims else middle
+
+
+if hasattr(np, "minmax"):  # NumPy 2.6
+
+    @implements(np.minmax, samples=[sample(arr(3, 4), 1), sample(arr(5), initial=(0.1, 0.2))])
+    def minmax(a: Any, axis: Any = None, *, initial: Any = None, **options: Any) -> Any:
+        low, high = initial if isinstance(initial, tuple) else (initial, initial)
+        return np.min(a, axis, initial=low, **options), np.max(a, axis, initial=high, **options)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,17 @@ _WITH_HESSIAN = {"dogleg", "trust-exact"}
 _LONG = 2  # seconds
 
 
-def _on_vector(function: Function, layout: Layout) -> Function:
-    flat = partial(_call_on_vector, function, layout)
-    flat.__name__ = getattr(function, "__name__", "the loss")  # type: ignore[attr-defined]
-    return flat
+def _around(function: Function, wrapper: Function, *given: Any) -> Function:
+    """Return a partial, which pickles, and through which a scope finds the user's globals."""
+    return update_wrapper(partial(wrapper, function, *given), function, updated=())
 
 
-def _call_on_vector(function: Function, layout: Layout, x: Any, *args: Any) -> Any:
+def _on_vector(function: Function, layout: Layout, x: Any, *args: Any) -> Any:
     return function(layout.nested(x), *args)
+
+
+def _joined(residuals: Function, *args: Any) -> Any:
+    return np.concatenate([np.ravel(part) for part in flatten(residuals(*args))[0]], dtype=float)
 
 
 def _hessian_times(loss: Function, point: tuple[Any, Any], *args: Any) -> Any:
@@ -85,7 +88,7 @@ def minimize(
     scipy.optimize.minimize, and so a callback or a constraint sees the flat vector.
     """
     start, layout = flattened(params)
-    flat, args = _on_vector(loss, layout), _as_data(args)
+    flat, args = _around(loss, _on_vector, layout), _as_data(args)
     if any(map(is_dask_array, args)):
         from lazyad.dask import check_is_a_sum
 
@@ -93,7 +96,7 @@ def minimize(
     method = method or ("SLSQP" if options.get("constraints") else "L-BFGS-B")
     name = str(method).lower()
     if name in _WITH_PRODUCTS:
-        product = _compiled(partial(_hessian_times, flat), args)
+        product = _compiled(_around(flat, _hessian_times), args)
         options.setdefault("hessp", lambda x, v: product((x, np.asarray(v, float))))
     elif name in _WITH_HESSIAN:
         options.setdefault("hess", _compiled(hessian(flat), args))
@@ -127,12 +130,7 @@ def least_squares(
             "least_squares holds every residual in memory: use minimize for Dask arrays"
         )
     start, layout = flattened(params)
-
-    def joined(*given: Any) -> Any:
-        parts = flatten(residuals(*given))[0]
-        return np.concatenate([np.ravel(part) for part in parts], dtype=float)
-
-    flat = _on_vector(joined, layout)
+    flat = _around(_around(residuals, _joined), _on_vector, layout)
     limits = layout.bounds(bounds, are_pairs=False) or (-np.inf, np.inf)
     with _displayed(_compiled(flat, args), lambda r: r @ r / 2, progress) as counted:
         result = scipy.optimize.least_squares(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyad.dispatch.scope import around
 from lazyad.errors import GradientMismatchError
 from lazyad.graph.devices import device_of, on_host
 from lazyad.graph.handles import require_inexact
@@ -39,7 +40,8 @@ def check_grads(
     rng = np.random.default_rng(0)
 
     def function(*arrays: Any) -> Any:
-        result = f(*unflatten(outline, list(map(moved, arrays, devices))))
+        with around(f):
+            result = f(*unflatten(outline, list(map(moved, arrays, devices))))
         return [moved(y, None) for y in flatten(result)[0]]
 
     everything = tuple(range(len(point)))
