@@ -26,7 +26,10 @@ def milliseconds(rows, blocks):
 
 if __name__ == "__main__":
     os.environ["LAZYAD_NUM_THREADS"] = "1"
-    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1") as cluster, Client(cluster):
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1") as cluster,
+        Client(cluster),
+    ):
         few, many = milliseconds(10, 2), milliseconds(10, 1000)
         print(f"a call: {few:.0f} ms, and {(many - few) / 998:.2f} ms per block")
         block, alone = np.ones((500_000, COLUMNS)), la.jit(la.value_and_grad(loss))

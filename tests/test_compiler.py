@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from helpers import is_native, versions
 from numpy.testing import assert_allclose, assert_array_equal, assert_array_max_ulp
+from scipy import special
 
 import lazyad as la
+from lazyad.compiler import kernels
 from lazyad.compiler.cpu import linker, machine, maths, schedule
 from lazyad.compiler.kernels import ELEMENTWISE, TRANSCENDENTAL
 
@@ -93,6 +95,7 @@ def test_exact_ops_give_numpys_bits(dtype):
         for n, kinds in ELEMENTWISE.items()
         if values.dtype.kind in kinds and n not in TRANSCENDENTAL
     ]
+    names += ["fmax", "fmin"] + ["floor_divide", "heaviside"] * (dtype[0] == "f")
     ufuncs = [getattr(np, name) for name in names if hasattr(np, name)]
 
     def f(a, b):
@@ -100,6 +103,57 @@ def test_exact_ops_give_numpys_bits(dtype):
 
     for found, expected in zip(compiled(f, values[:, None], values), f(values[:, None], values)):
         assert_array_equal(found, expected, strict=True)
+
+
+def test_floored_division_starts_from_the_exact_remainder():
+    a, b = np.arange(-300, 300)[:, None] / 10, np.array([0.1, -0.1, 0.3, 7.0])
+    assert_array_equal(compiled(np.floor_divide, a, b), a // b)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", sorted(kernels.SPECIAL))
+def test_special_functions_are_scipys(name, dtype):
+    ufunc = getattr(special, name)
+    x = np.concatenate([rng.normal(size=301) * 3, [0, 1, -1, np.nan, np.inf]]).astype(dtype)
+    args = [x, *(np.abs(rng.permutation(x)) / 3 for _ in range(ufunc.nin - 1))]
+    expected = ufunc(*(a.astype(float) for a in args)).astype(dtype)
+    assert_allclose(compiled(ufunc, *args), expected, rtol=4 * np.finfo(dtype).eps, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+@pytest.mark.parametrize("ufunc", [np.log, np.sqrt])
+def test_complex_logarithms_and_roots(ufunc, dtype):
+    limits = np.finfo(dtype)
+    parts = np.array([*SPECIAL, limits.max, limits.smallest_subnormal, *rng.normal(size=20)])
+    z = np.empty((len(parts), len(parts)), dtype)
+    z.real, z.imag = parts[:, None], parts
+    found, expected = compiled(ufunc, z), ufunc(z)
+    rtol, atol = 4 * limits.eps, limits.smallest_subnormal
+    assert_allclose(found.real, expected.real, rtol, limits.eps if ufunc is np.log else atol)
+    has_sign = ~np.isnan(z.imag)
+    assert_allclose(found.imag[has_sign], expected.imag[has_sign], rtol, atol)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 7, 8, 33, 1000])
+def test_searchsorted(n, side):
+    keys = np.array([*np.arange(-1, 12, 0.5), np.nan, np.inf, -np.inf])
+    for table in np.sort(rng.choice(keys, n)), np.sort(rng.integers(10, size=n)), np.ones(n):
+        found = compiled(lambda a, v: np.searchsorted(a, v, side), table, keys)
+        assert_array_equal(found, np.searchsorted(table, keys, side), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (5, 5), (7, 3, 3), (32, 32), (2, 9, 4), (3, 20)])
+def test_small_spectra_are_native_and_numpys(shape):
+    def spectra(a):
+        return [
+            *np.linalg.svd(a, full_matrices=False),
+            *np.linalg.eigh(a @ a.mT + np.eye(a.shape[-2]))[:1],
+        ]
+
+    a = rng.normal(size=shape)
+    for found, expected in zip(compiled(spectra, a), spectra(a), strict=True):
+        assert_allclose(found, expected, atol=1e-11)
 
 
 def test_rounding_is_kept():

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 from helpers import as_if_large, versions
+from scipy import special
 
 import lazyad as la
 from lazyad.compiler import repeats, rolling
@@ -184,3 +185,30 @@ def test_random_loops(seed):
         assert_compiled_matches(
             program, *([rng.normal(size=24), rng.normal(size=(6, 6))] for _ in "ab")
         )
+
+
+def forced(x):
+    u, times = x[0], np.linspace(0, 2, len(x))
+    for i in range(200):
+        u = u + 0.01 * (np.interp(0.01 * i, times, x) - np.interp(u, times, x) * special.ndtr(u))
+    return u
+
+
+def spectral(x):
+    u = np.outer(x, x)
+    for _ in range(20):
+        u = np.fft.irfft2(np.fft.rfft2(np.sin(u)) * 0.9)
+    return np.sum(u**2)
+
+
+def lowest_modes(x):
+    a = np.diag(x) + 0.1
+    for _ in range(60):
+        a = a + 0.001 * np.outer(*[np.linalg.eigh(a)[1][:, 0]] * 2) / np.linalg.norm(a, 2)
+    return np.sum(a**2)
+
+
+@pytest.mark.parametrize("function", [forced, spectral, lowest_modes])
+def test_tables_transforms_and_spectra_in_a_loop(function, lowered):
+    assert_compiled_matches(function, (np.linspace(0.1, 1, 16),), (np.linspace(0.2, 1.5, 16),))
+    assert len(lowered) < (150 if function is spectral else 1500)

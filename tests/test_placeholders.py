@@ -132,7 +132,7 @@ def test_feeds_and_variables_on_a_gpu(shape, cupy):
         assert_allclose(la.evaluate(grad, {x: feed}).get(), a.T @ np.cosh(a @ b) ** -2)
 
 
-@pytest.mark.parametrize(("function", "sample"), CASES[::3])
+@pytest.mark.parametrize(("function", "sample"), CASES)
 @pytest.mark.parametrize("is_open", [False, True], ids=["fixed", "open"])
 def test_ops_take_placeholders(function, sample, is_open):
     call, arrays = prepare(function, sample)
@@ -141,6 +141,7 @@ def test_ops_take_placeholders(function, sample, is_open):
         nodes = call(*holes)
     except TypeError as error:
         # It writes or takes the array apart, or NumPy's own dispatch iterates over it.
-        assert is_open and ("open size" in str(error) or function is np.poly)
+        is_iterated = function in (np.poly, np.roots, np.ravel_multi_index)
+        assert is_open and ("open size" in str(error) or is_iterated)
         return
     assert_same(flatten(la.evaluate(nodes, dict(zip(holes, arrays))))[0], call(*arrays), 1e-11)

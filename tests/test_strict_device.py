@@ -17,7 +17,7 @@ SECOND = strict.Device("device1")
 #: These, or their rules, index by arrays in ways that the standard lacks.
 BY_POSITIONS = {"diagonal", "repeat", "sort", "take", "take_along_axis", "trace"}
 #: These have no rule, and reach a device's library through NumPy's dispatch, which this one lacks.
-HANDED_OVER = {"isin", "matrix_rank", "searchsorted"}
+HANDED_OVER = {"isin", "matrix_rank"}
 HANDED_OVER |= {"unique_all", "unique_counts", "unique_inverse", "unique_values"}
 
 

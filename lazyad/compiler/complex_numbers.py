@@ -85,6 +85,34 @@ def _exp(z: Number) -> Number:
     return Number(size * np.cos(z.im), where(z.im == 0, z.im, size * np.sin(z.im)))
 
 
+def _rescaled(z: Number) -> tuple[Any, Any, Any]:
+    """Return the parts' sizes and a factor whose square they have been divided by.
+
+    Their hypotenuse then neither overflows nor loses digits as a subnormal.
+    """
+    large: Any = np.maximum(abs(z.re), abs(z.im))
+    one = Symbol(large.program, large.program.scalar(1, large.tensor.dtype))
+    root = where(large < 1e-30, 2.0**-27, where(large > 1e30, 2, one))
+    return abs(z.re) / root / root, abs(z.im) / root / root, root
+
+
+def _log(z: Number) -> Number:
+    x, y, root = _rescaled(z)
+    large, small = np.maximum(x, y), np.minimum(x, y)
+    # Near the unit circle, the logarithm of the rounded modulus would have few digits left.
+    near = 0.5 * np.log1p((large - 1) * (large + 1) + small * small)
+    far = np.log(np.hypot(x, y)) + 2 * np.log(root)
+    return Number(where((large > 0.5) & (large < 2), near, far), np.arctan2(z.im, z.re))
+
+
+def _sqrt(z: Number) -> Number:
+    x, y, root = _rescaled(z)
+    large = np.sqrt(0.5 * (np.hypot(x, y) + x)) * root
+    small = where(large == 0, 0, abs(z.im) / (2 * large))
+    re, im = where(z.re < 0, small, large), where(z.re < 0, large, small)
+    return Number(where(y == np.inf, y, re), np.copysign(where(y == np.inf, y, im), z.im))
+
+
 def _is_zero(z: Number) -> Any:
     return z.re == 0 if z.im is None else (z.re == 0) & (z.im == 0)
 
@@ -115,6 +143,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "absolute": lambda z: np.hypot(*z),
     "sign": lambda z: _unless(_is_zero(z), _quotient(z, Number(np.hypot(*z), None))),
     "exp": _exp,
+    "log": _log,
+    "sqrt": _sqrt,
     "equal": _equal,
     "not_equal": lambda a, b: ~_equal(a, b),
 }

@@ -19,33 +19,22 @@ LONGEST_FOR_ONE_THREAD = 2048
 
 MEMORY_OPS = frozenset({"load", "store", "reduce", "scan"})
 TRANSCENDENTAL = frozenset(
-    [
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sin",
-        "cos",
-        "tan",
-        "arcsin",
-        "arccos",
-        "arctan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "arcsinh",
-        "arccosh",
-        "arctanh",
-        "cbrt",
-        "power",
-        "arctan2",
-        "hypot",
-        "erf",
-        "erfc",
-    ]
+    {
+        *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "power", "hypot"),
+        *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"),
+        *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "erf", "erfc"),
+    }
+)
+#: These call scipy.special's C functions, which only the CPU can.
+SPECIAL = frozenset(
+    {
+        *("logit", "exp10", "exprel", "boxcox", "entr", "rel_entr", "kl_div", "huber"),
+        *("erfcx", "erfinv", "erfcinv", "ndtr", "log_ndtr", "ndtri", "exp1", "expi"),
+        *("gamma", "gammaln", "loggamma", "rgamma", "psi", "beta", "betaln"),
+        *("gammainc", "gammaincc", "betainc", "stdtr", "chdtr", "chdtrc"),
+        *("i0", "i1", "i0e", "i1e", "j0", "j1", "y0", "y1", "k0", "k1"),
+        *("jv", "yv", "iv", "kv", "ive"),
+    }
 )
 #: The elementwise instructions, named as NumPy's ufuncs, with the kinds of dtype that they take.
 #: `times`, `over` and `times_gradient` are the chain rule's. There are also `where` and `cast`.
@@ -63,6 +52,7 @@ ELEMENTWISE = {
 #: Rough costs in additions; every other instruction costs 1.
 COSTS = {
     **dict.fromkeys(TRANSCENDENTAL, 30),
+    **dict.fromkeys(SPECIAL, 200),
     **dict.fromkeys(("fmod", "remainder", "floor_divide"), 60),
     **dict.fromkeys(("divide", "over", "sqrt"), 9),
     "constant": 0,

@@ -26,6 +26,8 @@ _BLAS_SIDE = 64
 _WORTH_PACKING = 256
 #: On a GPU, larger products and factorisations go to CuPy.
 _LARGEST_ON_GPU = 32
+#: Eigenvalues and singular values of larger matrices take so long that NumPy's call adds nothing.
+_LARGEST_SPECTRUM = 32
 _INT = np.dtype(np.intc)
 Rows = list[list[Any]]
 
@@ -353,6 +355,42 @@ def _cholesky(program: Program, node: Node, a: Tensor) -> Tensor:
     return _assembled(program, rows, a.shape)
 
 
+def _require_small(program: Program, a: Tensor) -> None:
+    if program.for_gpu or not a.size or max(a.shape[-2:]) > _LARGEST_SPECTRUM:
+        raise NoLoweringError
+
+
+def _eigh(program: Program, node: Node, a: Tensor) -> list[Tensor]:
+    _require_small(program, a)
+    batch, n = a.shape[:-2], a.shape[-1]
+    reals, ints = 1 + 6 * n + 2 * n * n, 3 + 5 * n
+    work = ("new", (*batch, reals), a.dtype), reals, ("new", (*batch, ints), _INT), ints
+    arguments = n, ("overwritten", _swapped(program, a)), n, ("new", (*batch, n), a.dtype), *work
+    vectors, values, *_, status = _call(
+        program, "syevd", batch, b"V", b"L", *arguments, ("new", batch, _INT)
+    )
+    program.check((Symbol(program, status) != 0).tensor)
+    return [values, _swapped(program, vectors)]
+
+
+def _svd(program: Program, node: Node, a: Tensor) -> list[Tensor]:
+    _require_small(program, a)
+    batch, (m, n), k = a.shape[:-2], a.shape[-2:], min(a.shape[-2:])
+    reals = 4 * k * k + 7 * k + max(m, n)
+
+    def new(*shape: int, dtype: Any = a.dtype) -> Any:
+        return "new", (*batch, *shape), dtype
+
+    program.check((~np.isfinite(Symbol(program, a))).tensor)
+    matrix = m, n, ("overwritten", _swapped(program, a)), m
+    work = new(reals), reals, new(8 * k, dtype=_INT), new(dtype=_INT)
+    _, s, u, vh, *_, status = _call(
+        program, "gesdd", batch, b"S", *matrix, new(k), new(k, m), m, new(n, k), k, *work
+    )
+    program.check((Symbol(program, status) != 0).tensor)
+    return [_swapped(program, u), s, _swapped(program, vh)]
+
+
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "matmul": _matmul,
     "convolve": _convolve,
@@ -363,4 +401,6 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "det": _det,
     "cofactors": _cofactors,
     "cholesky": _cholesky,
+    "eigh": _eigh,
+    "svd": _svd,
 }

@@ -9,7 +9,7 @@ import numpy as np
 from lazyad.compiler import affine, complex_numbers, fourier, linear_algebra
 from lazyad.compiler.complex_numbers import Pair, from_stored, stored_form, to_stored
 from lazyad.compiler.kernels import DTYPES, LONGEST_FOR_ONE_THREAD
-from lazyad.compiler.subscripts import lower_read, lower_write
+from lazyad.compiler.subscripts import lower_read, lower_search, lower_write
 from lazyad.compiler.symbols import NoLoweringError, Symbol, apply_ufunc, select, tensors_of
 from lazyad.compiler.tensors import BOOL, INDEX, Program, Tensor
 from lazyad.graph.arrays import PYTHON_NUMBERS, Shape
@@ -302,6 +302,11 @@ class Lowering:
         # Taking a small part out first lets the array be changed in place afterwards.
         is_worth_it = node.inputs[0] in self.overwritten and 0 < 2 * part.size < base.size
         return self.program.copy(part, "snapshot") if is_worth_it and part.op != "scalar" else part
+
+    def _search(self, node: Node) -> Tensor:
+        program, common = self.program, np.result_type(*(parent.dtype for parent in node.inputs))
+        table, keys = (program.cast(self.tensor(parent), common) for parent in node.inputs)
+        return program.cast(lower_search(program, table, keys, **node.params), node.dtype)
 
     def _write(self, node: Node) -> Tensor:
         base, value, *arrays = map(self.tensor, node.inputs)

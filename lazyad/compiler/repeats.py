@@ -25,6 +25,8 @@ _LONGEST_BODY = 20_000
 # arrays that is worth it only if the trace is very long, and on the largest never.
 _SMALL_ARRAYS, _LARGEST_ARRAYS = 1 << 8, 1 << 13
 _VERY_LONG = 10_000
+# These take as long to compile as so many other nodes, and count as such in the limits above.
+_EFFORT = {"fourier": 200}
 _DEEPEST_MEMORY = 16  # steps
 _SPARE_BYTES = 1 << 20
 _MULTIPLES = (1, 2, 3, 4)
@@ -75,8 +77,11 @@ class Trace:
     def __init__(self, nodes: list[Node], inputs: Iterable[Node], outputs: Iterable[Node]) -> None:
         self.nodes, self.repeats = nodes, list[Repeat]()
         self.positions = dict(zip(inputs, count(CONSTANT - 1, -1)))
-        if len(nodes) < _FEWEST_NODES:
+        efforts = map(_EFFORT.get, map(attrgetter("operator.family"), nodes), repeat(1))
+        self._effort = sum(efforts)
+        if self._effort < _FEWEST_NODES:
             return
+        self._fewest = max(_FEWEST_NODES * len(nodes) // self._effort, _FEWEST_STEPS)
         self.positions.update(zip(nodes, count()))
         parents = list(map(_inputs, nodes))
         arities = list(map(len, parents))
@@ -124,25 +129,30 @@ class Trace:
 
     def find(self, is_lowered: Callable[[Node], bool]) -> Iterator[Repeat]:
         """Yield the loops in order."""
-        floor, probe = 0, _FEWEST_NODES // 2
-        while len(self.nodes) >= _FEWEST_NODES and probe < len(self.nodes):
-            skip = _FEWEST_NODES // 2
+        if self._effort < _FEWEST_NODES:
+            return
+        floor, probe = 0, self._fewest // 2
+        while probe < len(self.nodes):
+            skip = self._fewest // 2
             for candidate in self._candidates(floor, probe):
                 body = self.nodes[candidate.start : candidate.start + candidate.period]
                 is_possible = all(map(is_lowered, body)) and self._is_light(body)
                 if is_possible and (found := self._regular_part(candidate, probe)):
                     self.repeats.append(found)
                     yield found
-                    floor, skip = found.stop, max(found.stop - probe, 0) + _FEWEST_NODES // 2
+                    floor, skip = found.stop, max(found.stop - probe, 0) + self._fewest // 2
                     break
                 # Each try costs as much as the run is long, so a long one gets only a few.
                 skip = max(skip, (candidate.stop - probe) // 2)
             probe += skip
 
+    def _is_long(self, found: Repeat) -> bool:
+        return found.steps >= _FEWEST_STEPS and found.steps * found.period >= self._fewest
+
     def _is_light(self, body: Sequence[Node]) -> bool:
         sizes = [_size(node.inputs[1] if node.operator.in_place else node) for node in body]
-        limit = _LARGEST_ARRAYS if len(self.nodes) >= _VERY_LONG else _SMALL_ARRAYS
-        return sum(sizes) <= limit * len(body)
+        limit = _LARGEST_ARRAYS if self._effort >= _VERY_LONG else _SMALL_ARRAYS
+        return sum(sizes) <= limit * sum(_EFFORT.get(node.operator.family, 1) for node in body)
 
     def _candidates(self, floor: int, probe: int) -> Iterator[Repeat]:
         """Yield the runs of repeating ops around a position, those with short bodies first."""
@@ -156,7 +166,7 @@ class Trace:
             behind = _match(text, probe, period, probe - floor, -1)
             for body in (period * multiple for multiple in _MULTIPLES):
                 candidate = Repeat(probe - behind, body, (behind + period + ahead) // body)
-                if _is_long(candidate):
+                if self._is_long(candidate):
                     yield candidate
             length = ahead + 1
 
@@ -170,7 +180,7 @@ class Trace:
             first = unlike[unlike <= model].max(initial=-1) + 1
             found = found.between(int(first), int(unlike[unlike >= model].min(initial=found.steps)))
             model -= first
-            if not _is_long(found):
+            if not self._is_long(found):
                 return None
         if not self._starts_alike(found):
             found = found.between(1, found.steps)
@@ -241,10 +251,6 @@ class Trace:
         is_rare = self.kept_for_later(found) & (self.used_later(found).mean(0) < 0.25)
         sizes = [_size(self.nodes[found.start + place]) for place in np.flatnonzero(is_rare)]
         return 8 * sum(sizes) * found.steps > _SPARE_BYTES
-
-
-def _is_long(found: Repeat) -> bool:
-    return found.steps >= _FEWEST_STEPS and found.steps * found.period >= _FEWEST_NODES
 
 
 def _size(node: Node) -> int:

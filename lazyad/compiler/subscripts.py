@@ -127,8 +127,36 @@ def lower_read(
         return program.empty(shape, base.dtype)
     if not positions or base.op == "scalar":
         return program.view(base, regular, shape)
+    return _gathered(program, base, _Selection(shape, regular, axes, positions))
+
+
+def _gathered(program: Program, base: Tensor, selection: _Selection) -> Tensor:
+    shape, regular, axes, positions = selection
     source = base if base.op == "input" else program.dense(base)
     return program.shared("gather", (source, *positions), (regular, axes), shape, base.dtype)
+
+
+def lower_search(program: Program, table: Tensor, keys: Tensor, side: str) -> Tensor:
+    """Bisect with no branch, so that it vectorises. Whatever the data, positions stay in range."""
+    if not (table.size and keys.size) or table.dtype.kind == "b" or side not in ("left", "right"):
+        raise NoLoweringError
+    key, found = Symbol(program, keys), Symbol(program, program.scalar(0, INDEX, keys.shape))
+    left = table.size + 1  # how many answers are still possible
+    while left > 1:
+        half, index = left // 2, (affine.fixed(left // 2 - 1, len(keys.shape)),)
+        entry = Symbol(
+            program,
+            program.view(table, index, keys.shape)
+            if "scalar" in (table.op, found.tensor.op)
+            else _gathered(program, table, _Selection(keys.shape, index, (0,), (found.tensor,))),
+        )
+        # NaN sorts last.
+        if side == "left":
+            is_before = ~(entry >= key) & (entry == entry)
+        else:
+            is_before = (entry <= key) | (key != key)
+        found, left = where(is_before, found + half, found), left - half
+    return found.tensor
 
 
 def lower_write(

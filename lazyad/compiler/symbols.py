@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lazyad.compiler import affine
-from lazyad.compiler.kernels import DTYPES, ELEMENTWISE
+from lazyad.compiler.kernels import DTYPES, ELEMENTWISE, SPECIAL
 from lazyad.compiler.tensors import BOOL, Program, Tensor
 from lazyad.graph.arrays import Shape
 from lazyad.ops.declare import UFUNCS
@@ -103,7 +103,8 @@ def apply_ufunc(program: Program, ufunc: Any, operands: Sequence[Any], name: str
         if args[1].op == "scalar" and (power := _power(Symbol(program, args[0]), args[1].attr)):
             return power.tensor
         name = "power"
-    if kind in ELEMENTWISE.get(name, ""):
+    is_special = name in SPECIAL and kind == "f" and not program.for_gpu
+    if is_special or kind in ELEMENTWISE.get(name, ""):
         return program.map(name, dtype, *args)
     if name == "positive" or (kind != "f" and name in ("floor", "ceil", "trunc")):
         return args[0]

@@ -203,6 +203,10 @@ class StandardDevice(Device):
 
     _ranking = _position
 
+    def _search(self, operator: Any, dtype: Any, a: Any, v: Any, *, side: str) -> Any:
+        common = np.result_type(describe(a)[1], describe(v)[1])
+        return self.xp.searchsorted(self.cast(a, common), self.cast(v, common), side=side)
+
     def _nonzero(self, operator: Any, dtype: Any, mask: Any, *, count: int) -> Any:
         return self.xp.stack(self.xp.nonzero(self.place(mask)))
 

@@ -64,6 +64,7 @@ class _Exits:
 
     def __bool__(self: Any) -> bool:
         if local.state.is_trial and not self.node.computed:
+            local.state.guesses += 1
             return self.node.operator is _ALL  # checks ask whether all is well, or any is bad
         if self.node.open:
             refresh(self.node)  # raises, naming the placeholder

@@ -45,12 +45,14 @@ class Scope:
 
 
 class State:
-    __slots__ = ("allowed", "debugs", "is_trial", "lazy", "scope")
+    __slots__ = ("allowed", "debugs", "guesses", "is_trial", "lazy", "scope")
 
     def __init__(self) -> None:
         self.lazy = self.debugs = False
         #: A call is only being tried for its shapes, so a check of its values counts as passed.
         self.is_trial = False
+        #: How many such checks have been answered with no value.
+        self.guesses = 0
         #: The derivative levels, as bits, that new nodes take part in.
         self.allowed = -1
         self.scope: Scope | None = None

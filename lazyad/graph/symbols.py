@@ -35,14 +35,16 @@ def _tried(expand: Callable[..., Any], inputs: Sequence[Node], trial: int) -> An
     if any(node.open and not node.open.twins for node in inputs):
         return None
     twins = [node.open.twins[trial] if node.open else node for node in inputs]
+    guesses = local.state.guesses
     try:
         with modes(lazy=True, is_trial=True), np.errstate(all="ignore"):
             return expand(*map(as_operand, twins))
     except EmptyNodeError:
         return None
     except Exception:
-        # The trial size may be to blame, so the error waits for the real one.
-        if any(node.open and None in node.open.shape for node in inputs):
+        # The trial size or a guessed answer may be to blame, so the error waits for the feed.
+        is_open = any(node.open and None in node.open.shape for node in inputs)
+        if is_open or local.state.guesses > guesses:
             return None
         raise
 

@@ -88,7 +88,13 @@ elementwise(np.fabs, "real", _absolute_rule, expansion=np.absolute)
 elementwise(np.sign, "real", _sign_rule)
 elementwise(np.copysign, "real real", lambda g, y, a, b: times(g, np.sign(a) * np.sign(y)), None)
 elementwise(np.conjugate, "complex", lambda g, y, x: np.conjugate(g), expansion=lambda x: x)
-elementwise(np.heaviside, "real real", None, lambda g, y, a, b: np.where(a == 0, g, 0))
+elementwise(
+    np.heaviside,
+    "real real",
+    None,
+    lambda g, y, a, b: np.where(a == 0, g, 0),
+    expansion=lambda a, b: np.where(a == 0, b, np.maximum(np.sign(a), 0)),
+)
 elementwise(np.nextafter, "real real", passed_on, None)
 elementwise(np.ldexp, "real index", lambda g, y, a, b: np.ldexp(g, b), None)
 
@@ -98,12 +104,19 @@ def _share(g: Any, loses: Any, ties: Any) -> Any:
 
 
 def _extremum(ufunc: Any, beats: Any, *, skips_nan: bool) -> None:
+    def expansion(a: Any, b: Any) -> Any:
+        return np.where(beats(b, a) | (a != a), b, a)
+
     def rule(g: Any, own: Any, other: Any) -> Any:
         loses = beats(other, own) | np.isnan(own) if skips_nan else beats(other, own)
         return _share(g, loses, np.equal(own, other))
 
     elementwise(
-        ufunc, "real real", lambda g, y, a, b: rule(g, a, b), lambda g, y, a, b: rule(g, b, a)
+        ufunc,
+        "real real",
+        lambda g, y, a, b: rule(g, a, b),
+        lambda g, y, a, b: rule(g, b, a),
+        expansion=expansion if skips_nan else None,
     )
 
 
@@ -115,7 +128,19 @@ _extremum(np.fmin, np.less, skips_nan=True)
 _ufunc: Any
 for _ufunc in np.floor, np.ceil, np.trunc, np.rint, np.spacing:
     elementwise(_ufunc, "real", None)
-elementwise(np.floor_divide, "real positive", None, None)
+
+
+def _floored_quotient(a: Any, b: Any) -> Any:
+    """Start from the exact remainder, as NumPy does: floor(a / b) can be one too large."""
+    rest = np.fmod(a, b)
+    quotient = (a - rest) / b
+    quotient = np.where((rest != 0) & ((b < 0) != (rest < 0)), quotient - 1, quotient)
+    whole = np.floor(quotient)
+    whole = np.where(quotient - whole > 0.5, whole + 1, whole)
+    return np.where(b == 0, a / b, np.where(quotient == 0, np.copysign(0, a / b), whole))
+
+
+elementwise(np.floor_divide, "real positive", None, None, expansion=_floored_quotient)
 elementwise(np.signbit, "real", expansion=lambda x: np.copysign(1, x) < 0)
 for _ufunc in np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal:
     elementwise(_ufunc, "real real")

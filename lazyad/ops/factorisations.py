@@ -80,7 +80,7 @@ def _eigh_rule(grads: Any, outputs: Any, a: Any) -> Any:
 
 EIGH = primitive(
     np.linalg.eigh,
-    "stacked",
+    "eigh",
     lambda a: ([a.shape[:-1], a.shape], [real_dtype(a), a.dtype]),
     _eigh_rule,
     forward=lambda a: tuple(np.linalg.eigh(a)),
@@ -185,7 +185,7 @@ def _completed(reduced: Any, full: Any) -> Any:
 
 SVD = primitive(
     np.linalg.svd,
-    "stacked",
+    "svd",
     _infer_svd,
     _svd_rule,
     forward=lambda a: tuple(np.linalg.svd(a, False)),

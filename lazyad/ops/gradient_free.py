@@ -134,7 +134,6 @@ for _function in np.isclose, np.allclose, np.array_equal, np.array_equiv, np.isi
 _without_gradient(np.unravel_index, arr(3, domain="index"), (2, 3))
 _without_gradient(np.ravel_multi_index, arr(2, 3, domain="index"), (4, 4))
 _without_gradient(np.lexsort, (arr(4), arr(4)))
-_without_gradient(np.searchsorted, np.linspace(-1, 1, 5), arr(4))
 _without_gradient(np.digitize, arr(4), np.linspace(-1, 1, 5))
 _without_gradient(np.linalg.matrix_rank, arr(3, 4))
 _without_gradient(np.argwhere, arr(3, 4, domain="index"), fixed_shape=False)

@@ -160,6 +160,25 @@ def partition(a: Any, kth: Any, axis: int | None = -1, *args: Any, **options: An
     return take_along_axis(a, np.argpartition(a, kth, axis, *args, **options), axis)
 
 
+SEARCH = primitive(np.searchsorted, "search", lambda a, v, side: (v.shape, np.dtype(np.intp)))
+_TABLE = np.array([-1, -0.5, 0, 0, 1, 2, np.nan])
+
+
+@implements(
+    np.searchsorted,
+    arrays=2,
+    samples=[
+        sample(_TABLE, arr(3, 4, domain="gaps")),
+        sample(_TABLE, arr(11, domain="index"), "right"),
+        sample(_TABLE[5::-1], arr(), sorter=np.arange(6)[::-1]),
+    ],
+)
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+    if a.ndim != 1 or (sorter is not None and np.shape(sorter) != a.shape):
+        raise ValueError("searchsorted needs a 1-d array, and a sorter of the same length")
+    return call(SEARCH, a if sorter is None else subscript(a, sorter), v, side=side)
+
+
 @implements(np.bincount, samples=[sample(arr(6, domain="index"), arr(6), minlength=5)])
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     if x.ndim != 1 or x.dtype.kind not in "biu" or np.any(x < 0):

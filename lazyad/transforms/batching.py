@@ -130,6 +130,13 @@ def _one_by_one(node: Node, operands: Operands, size: int) -> Any:
     )
 
 
+def _search(node: Node, operands: Operands, size: int) -> Any:
+    table, keys = operands
+    if table.is_batched:
+        return _one_by_one(node, operands, size)
+    return _redo(node, [table.array, keys.array])
+
+
 _RULES: dict[str | None, Callable[[Node, Operands, int], Any]] = {
     "elementwise": _elementwise,
     "python": _elementwise,
@@ -138,6 +145,7 @@ _RULES: dict[str | None, Callable[[Node, Operands, int], Any]] = {
     "write": _indexing,
     "reduction": _reduction,
     "matmul": _matmul,
+    "search": _search,
     "pick": lambda node, operands, size: operands[0].array[node.params["position"]],
     **dict.fromkeys(["join", "scan", "position", "ranking"], _along_axis),
     **dict.fromkeys(
@@ -153,6 +161,8 @@ _RULES: dict[str | None, Callable[[Node, Operands, int], Any]] = {
             "slogdet",
             "cofactors",
             "cholesky",
+            "eigh",
+            "svd",
             "fourier",
             "stacked",
         ],

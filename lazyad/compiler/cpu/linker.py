@@ -1,9 +1,6 @@
 """Compiling a plan's kernels, and laying its calls out as a table for the runtime."""
 
-import ctypes
-import importlib
 from collections.abc import Callable, Sequence
-from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -14,7 +11,7 @@ from lazyad.compiler.assignments import ForeignCall, Repetition
 from lazyad.compiler.buffers import pointer_word
 from lazyad.compiler.cpu.convention import definition, pointer_at, word, word_address
 from lazyad.compiler.cpu.ir import Function, literal
-from lazyad.compiler.cpu.machine import Code
+from lazyad.compiler.cpu.machine import Code, scipy_function
 from lazyad.compiler.cpu.printer import print_kernel
 from lazyad.compiler.cpu.runtime import MOST_THREADS, runtime
 from lazyad.compiler.describing import Call, Catalogue, Repeated, flattened, runs_in
@@ -83,24 +80,10 @@ def _compile(wanted: Sequence[Kernel | int]) -> dict[Kernel | int, _Compiled]:
     return found  # type: ignore[return-value]
 
 
-@cache
-def _routine_address(name: str) -> int:
-    module = importlib.import_module(
-        f"scipy.linalg.cython_{'blas' if 'gemm' in name else 'lapack'}"
-    )
-    capsule = module.__pyx_capi__[name]
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-        ("PyCapsule_GetName", ctypes.pythonapi)
-    )
-    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    return int(open_capsule(capsule, name_of(capsule)))
-
-
 def _routine_words(step: ForeignCall) -> list[int]:
     name, count, parameters = step.what
-    words, arrays = [_routine_address(name), count], iter(step.operands)
+    address = scipy_function(f"linalg.cython_{'blas' if 'gemm' in name else 'lapack'}", name)
+    words, arrays = [address, count], iter(step.operands)
     for parameter in parameters:
         if isinstance(parameter, bytes):
             words += [0, -1, int(np.frombuffer(parameter.ljust(8, b"\0"), np.int64)[0])]

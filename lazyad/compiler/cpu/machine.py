@@ -1,9 +1,11 @@
 """The host's processor, and LLVM as a function from IR text to addresses."""
 
 import ctypes
+import importlib
 import threading
 import weakref
 from functools import cache
+from string import digits
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -44,6 +46,24 @@ def library_function(library: str, name: str) -> int | None:
         return address_of(getattr(ctypes.CDLL(library), name))
     except (OSError, AttributeError):
         return None
+
+
+@cache
+def scipy_function(module: str, name: str, signature: str = "") -> int:
+    """Return the address of a function of SciPy's Cython API, in its variant for a signature."""
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+        ("PyCapsule_GetName", ctypes.pythonapi)
+    )
+    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    (capsule,) = (
+        capsule
+        for key, capsule in importlib.import_module(f"scipy.{module}").__pyx_capi__.items()
+        if key.removeprefix("__pyx_fuse_").lstrip(digits) == name
+        and name_of(capsule).decode().startswith(signature)
+    )
+    return int(open_capsule(capsule, name_of(capsule)))
 
 
 def _dispose(engine: Any, context: Any) -> None:

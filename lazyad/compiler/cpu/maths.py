@@ -1,7 +1,7 @@
 """Transcendental functions on vectors, within 4 ulp.
 
 The common ones are written inline, so a scalar and a vector give the same bits. The others call
-glibc's vector library where there is one, and else the C library, lane by lane.
+glibc's vector library where there is one, and else the C library or SciPy, lane by lane.
 """
 
 import threading
@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
+from lazyad.compiler.cpu.arithmetic import cast
 from lazyad.compiler.cpu.ir import Function, Value, literal, suffix, type_of
-from lazyad.compiler.cpu.machine import WIDE_VECTORS, Code, host, library_function
+from lazyad.compiler.cpu.machine import WIDE_VECTORS, Code, host, library_function, scipy_function
+from lazyad.compiler.kernels import SPECIAL
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
@@ -231,6 +233,18 @@ def _lane_by_lane(function: Function, name: str, args: Sequence[Value]) -> Value
     return function.gathered(results, lanes) if lanes else results[0]
 
 
+def _from_scipy(function: Function, name: str, args: Sequence[Value]) -> Value:
+    symbol, signature = f"scipy.special.{name}", f"double ({'double, ' * len(args)}int"
+    llvm.add_symbol(symbol, scipy_function("special.cython_special", name, signature))
+    element, lanes = args[0].element, args[0].lanes
+    letter, results = np.dtype(_FORMATS[element].dtype).char, []
+    for k in range(lanes or 1):
+        doubles = [cast(function, function.lane(arg, k), letter, "d") for arg in args]
+        call = function.call(symbol, "double", *doubles, literal(0, "i32"))
+        results.append(cast(function, function.pure(call, "double"), "d", letter))
+    return function.gathered(results, lanes) if lanes else results[0]
+
+
 def _written_out(function: Function, name: str, args: Sequence[Value]) -> Value:
     result: Value = getattr(_Inline(function, args[0].element), name)(*args)
     return result
@@ -279,6 +293,8 @@ def _call_shared(function: Function, writer: Writer, name: str, args: Sequence[V
 def transcendental(function: Function, name: str, args: Sequence[Value], *, is_hot: bool) -> Value:
     """Apply a function. Inline code is quicker to run in a loop, and a call quicker to compile."""
     args = function.alike(*args)
+    if name in SPECIAL:
+        return _call_shared(function, _from_scipy, name, args)
     if name not in INLINE or not host().has_fma:
         return _call_shared(function, _lane_by_lane, name, args)
     return (

@@ -10,7 +10,7 @@ from lazyad.compiler.cpu.folds import Fold
 from lazyad.compiler.cpu.ir import TYPES, Function, Value, bits_of, is_float, literal, vector
 from lazyad.compiler.cpu.loops import Loops, Point
 from lazyad.compiler.cpu.maths import transcendental
-from lazyad.compiler.kernels import TRANSCENDENTAL, Kernel
+from lazyad.compiler.kernels import SPECIAL, TRANSCENDENTAL, Kernel
 
 _EFFECTS = frozenset({"store", "reduce", "scan", "check"})
 _WORTH_INLINING = 48  # evaluations of a transcendental function
@@ -137,7 +137,7 @@ class _Printer:
             return f.binary("icmp ult", position, operands[1])
         if op == "cast":
             return cast(f, operands[0], self.code[args[0]].dtype, dtype)
-        if op not in TRANSCENDENTAL:
+        if op not in TRANSCENDENTAL and op not in SPECIAL:
             return elementwise(f, op, self.code[args[-1]].dtype, operands)
         lanes = loops.lanes_of(k, point)
         if not lanes.is_full:
