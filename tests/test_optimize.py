@@ -51,6 +51,16 @@ def test_data_as_users_hold_it(tmp_path):
     assert minimize(lambda x, at: (x - at) ** 2, 0, 3.0).x == pytest.approx(3)
 
 
+def test_what_scipy_lets_pass():
+    assert_allclose(minimize(lambda x: (x - 1) ** 2, [3.0]).x, [1], atol=1e-6)
+    assert_allclose(least_squares(lambda x, at: x - at, [0, 0], kwargs={"at": [1, 2]}).x, [1, 2])
+    rows = [[4, 0], [0, 9]]
+    root = least_squares(lambda w, a: w @ w - a.T, [[1, 0], [0, 1]], (rows,)).x
+    assert_allclose(root, np.sqrt(rows), atol=1e-7)
+    ragged = minimize(lambda p: p[0] @ p[0] + p[1] @ p[1], [[1, 2], [3]]).x
+    assert [part.shape for part in ragged] == [(2,), (1,)]
+
+
 def test_bounds_in_the_parameters_structure_or_scipys():
     bounds = {"rate": (None, 1.2), "trend": ([-1, -0.1], 1)}
     for fit, f in (minimize, squares), (least_squares, residuals):

@@ -32,6 +32,11 @@ def _on_vector(function: Function, layout: Layout, x: Any, *args: Any) -> Any:
     return function(layout.nested(x), *args)
 
 
+def _as_scalar(loss: Function, *args: Any) -> Any:
+    result = loss(*args)
+    return result.reshape(())[()] if np.ndim(result) and np.size(result) == 1 else result
+
+
 def _joined(residuals: Function, *args: Any) -> Any:
     return np.concatenate([np.ravel(part) for part in flatten(residuals(*args))[0]], dtype=float)
 
@@ -88,7 +93,7 @@ def minimize(
     scipy.optimize.minimize, and so a callback or a constraint sees the flat vector.
     """
     start, layout = flattened(params)
-    flat, args = _around(loss, _on_vector, layout), _as_data(args)
+    flat, args = _around(_around(loss, _as_scalar), _on_vector, layout), _as_data(args)
     if any(map(is_dask_array, args)):
         from lazyad.dask import check_is_a_sum
 
@@ -130,6 +135,8 @@ def least_squares(
             "least_squares holds every residual in memory: use minimize for Dask arrays"
         )
     start, layout = flattened(params)
+    if kwargs := options.pop("kwargs", None):
+        residuals = partial(residuals, **with_arrays(kwargs))
     flat = _around(_around(residuals, _joined), _on_vector, layout)
     limits = layout.bounds(bounds, are_pairs=False) or (-np.inf, np.inf)
     with _displayed(_compiled(flat, args), lambda r: r @ r / 2, progress) as counted:

@@ -15,12 +15,17 @@ from lazyad.transforms.trees import Outline, children_of, container, flatten, un
 
 
 def with_arrays(tree: Any) -> Any:
-    """Take each list of numbers for an array, as SciPy does."""
-    if type(tree) is list and tree and all(isinstance(item, Real) for item in tree):
-        return np.array(tree)
+    """Take each list of numbers, or of equally long such lists, for an array, as SciPy does."""
     if (found := children_of(tree)) is None:
         return tree
-    return container(type(tree), found[0], list(map(with_arrays, found[1])))
+    parts = list(map(with_arrays, found[1]))
+    if type(tree) is list and tree:
+        are_rows = all(type(a) is list and type(b) is np.ndarray for a, b in zip(tree, parts))
+        if all(isinstance(x, Real) for x in tree) or (
+            are_rows and len({x.shape for x in parts}) == 1
+        ):
+            return np.array(parts)
+    return container(type(tree), found[0], parts)
 
 
 class Layout:
