@@ -1,6 +1,5 @@
 """Losses on data that outgrows one machine. Dask does the scheduling and the retries."""
 
-import io
 import pickle
 import threading
 from collections.abc import Callable, Sequence
@@ -19,26 +18,16 @@ except ImportError as error:
         'lazyad.dask needs Dask: in lazyad\'s folder, pip install ".[dask]"'
     ) from error
 
+from lazyad.replay import value
 from lazyad.transforms import grad
 from lazyad.transforms.jit import jit
-from lazyad.transforms.transformed import Transformed
-from lazyad.transforms.trees import flatten, unflatten
+from lazyad.transforms.trees import flatten, tree_map, unflatten
 
 __all__ = ["value_and_grad"]
 
 Function = Callable[..., Any]
 _FAN_IN = 8
 _loading = threading.Lock()
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, thing: Any) -> Any:
-        # Its name may be in __main__, which a worker does not have.
-        return (
-            (thing.recipe, ())
-            if isinstance(thing, Transformed)
-            else super().reducer_override(thing)
-        )
 
 
 class _OnWorker:
@@ -113,15 +102,14 @@ def summed(function: Function) -> Function:
     """Return a function that sums `function(params, *args)`, compiled, over blocks of rows."""
 
     def over_blocks(params: Any, *args: Any) -> Any:
-        file = io.BytesIO()
-        _Pickler(file).dump(function)
+        pickled, params = cloudpickle.dumps(function), tree_map(value, params)
         is_cut = [isinstance(arg, dask.array.Array) for arg in args]
         arrays = _in_row_blocks([arg for arg, cut in zip(args, is_cut) if cut])
         blocks = [array.to_delayed().ravel().tolist() for array in arrays]
         count, rest = len(blocks[0]), iter(blocks)
         columns = [
             next(rest) if cut else [dask.delayed(arg, traverse=False)] * count
-            for arg, cut in zip((file.getvalue(), params, *args), (False, False, *is_cut))
+            for arg, cut in zip((pickled, params, *args), (False, False, *is_cut))
         ]
         parts = list(map(dask.delayed(_on_block), *columns))
         while len(parts) > 1:

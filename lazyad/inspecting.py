@@ -12,6 +12,7 @@ from lazyad.graph.cache import state_of
 from lazyad.graph.devices import on_host
 from lazyad.graph.nodes import Node, ancestors
 from lazyad.hot import plan_of
+from lazyad.transforms.jit import jit
 
 _MOST_LINES = 25
 _STYLES = {
@@ -73,7 +74,7 @@ def explain(subject: Any) -> None:
     """
     if isinstance(subject, AbstractNode):
         print(*_node_lines(node_behind(subject)), sep="\n")
-    elif hasattr(subject, "_lazyad_jit"):
+    elif getattr(getattr(subject, "recipe", None), "func", None) is jit:
         print(*_jit_lines(subject), sep="\n")
     else:
         raise TypeError(f"explain needs a node or a jitted function, and not {subject!r}")

@@ -4,6 +4,8 @@ import copy
 import os
 import pickle
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import dask.array as da
@@ -129,6 +131,19 @@ def test_transformed_functions_pickle():
     expected = step(X[:2], 2.0)
     assert_allclose(pickle.loads(pickle.dumps(step))(X[:2], 2.0), expected)
     assert pickle.loads(pickle.dumps(decorated)) is decorated
+
+
+def test_a_scripts_decorated_function_pickles_by_name_and_by_value():
+    script = """
+import pickle, sys, cloudpickle, lazyad as la
+@la.jit
+@la.grad
+def slope(x):
+    return x**3
+assert pickle.loads(pickle.dumps(slope))(2.0) == 12
+sys.stdout.buffer.write(cloudpickle.dumps(slope))
+"""
+    assert pickle.loads(subprocess.check_output([sys.executable, "-c", script]))(1.0) == 3
 
 
 def test_leaves_pickle_and_results_refuse():

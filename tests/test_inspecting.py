@@ -49,7 +49,7 @@ def test_explain_says_why_a_function_is_not_compiled(capsys):
     la.explain(step)
     assert "uncompiled, because it draws random numbers from rng" in capsys.readouterr().out
     with pytest.raises(TypeError, match="jitted function"):
-        la.explain(model)
+        la.explain(la.grad(step))
 
 
 def test_explain_a_node_before_and_after_it_is_hot(capsys):

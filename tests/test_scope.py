@@ -6,6 +6,7 @@ from math import cos
 from types import ModuleType
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.integrate
 import scipy.linalg
@@ -175,3 +176,12 @@ def test_every_entry_point_reaches_the_imports_of_a_script_that_is_no_module():
         la.optimize.least_squares(bowl, 0.0),
     ):
         assert fit.x == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("mode", [lambda f: f, la.jit], ids=["eager", "jit"])
+def test_a_table_times_a_node(mode):
+    table = pd.DataFrame({"a": [1, 2, 3], "b": [0.5, 0, -1], "y": [1.0, 0, 2]})
+    step, dot = mode(la.grad(lambda w, t: t.y @ (t[["a", "b"]] @ w))), pd.DataFrame.dot
+    assert step(np.ones(2), table).tolist() == [7, -1.5] and pd.DataFrame.dot is dot
+    table.loc[0, "y"] = 0
+    assert step(np.ones(2), table).tolist() == [6, -2]

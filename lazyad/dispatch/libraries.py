@@ -1,4 +1,4 @@
-"""Functions of SciPy and numpy.polynomial, which have no hook, and so need a scope to see a node.
+"""Functions of SciPy, pandas and numpy.polynomial that have no hook, so need a scope to see a node.
 
 A library's declarations are loaded only once the user has imported it.
 """
@@ -16,6 +16,7 @@ from lazyad.dispatch.rehosting import declare_series
 from lazyad.graph.handles import ArrayNode
 from lazyad.ops.declare import INTERCEPTS
 from lazyad.ops.gradient_free import arrays_in
+from lazyad.ops.joining import as_array
 from lazyad.ops.products import sparse_product
 
 Function = Callable[..., Any]
@@ -23,7 +24,7 @@ Function = Callable[..., Any]
 StandIns = dict[Any, dict[str, Any]]
 
 _SERIES = "polynomial chebyshev legendre laguerre hermite hermite_e"
-_pending = [f"scipy.{name}" for name in ("special", "linalg", "stats", "sparse")]
+_pending = [f"scipy.{name}" for name in ("special", "linalg", "stats", "sparse")] + ["pandas"]
 _pending += [f"numpy.polynomial.{name}" for name in _SERIES.split()]
 
 
@@ -60,6 +61,11 @@ def stand_ins(name: str) -> StandIns:
             kind: {"_matmul_dispatch": diverted(kind._matmul_dispatch, sparse_product)}
             for kind in kinds
             if "_matmul_dispatch" in vars(kind)
+        }
+    if name == "pandas":
+        return {
+            kind: {"dot": diverted(kind.dot, lambda table, other: as_array(table) @ other)}
+            for kind in (module.DataFrame, module.Series)
         }
     if name == "scipy.stats":
         from lazyad.ops.distributions import METHODS

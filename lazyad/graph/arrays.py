@@ -30,7 +30,7 @@ def as_numeric(data: Any, *, copy: bool) -> Any:
         if hasattr(data, "__array_function__") and not isinstance(data, np.memmap | AbstractNode):
             raise UnsupportedError(
                 located(
-                    f"a {type(data).__name__} has arithmetic of its own, which a graph would lose",
+                    f"{type(data).__name__} has arithmetic of its own, which a graph would lose",
                     "Pass a plain array: np.asarray(a), or a.filled(value) for a masked array.",
                 )
             )
@@ -59,6 +59,10 @@ def same_bits(a: Any, b: Any) -> bool:
     if a.nbytes <= _SMALL_BYTES or a.itemsize not in (1, 2, 4, 8):
         return bool(a.tobytes() == b.tobytes())
     return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())
+
+
+def conjugated(x: Any) -> Any:
+    return np.conjugate(x) if x.dtype.kind == "c" else x
 
 
 def has_nan(value: Any) -> bool:

@@ -45,6 +45,8 @@ def is_read(node: Node, operand: int) -> bool:
     operator = node.operator
     if not operator.own_rules:
         return True
+    if operator.partial and operand < 2:
+        return False
     for parent, rule in zip(node.inputs, operator.rules or repeat(operator.joint_rule)):
         if parent.active and rule is not None:
             flags = _parameters_read(rule.__code__)

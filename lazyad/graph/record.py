@@ -130,6 +130,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     if (
         scope is not None
         and scope.prunes
+        and (node.shape != () or not operator.partial)  # reading an element frees nothing
         and (scope.watched or (output.size >= LARGE if type(output) is ndarray else node.device))
     ):
         prune(scope, node)
@@ -184,7 +185,8 @@ def binary_method(
         node.active = (first.active | second.active) & state.allowed & live
         handle = CachedNode()
         handle.node, handle.layout, node.handle = node, None, ref(handle)
-        if scope is not None and (scope.watched or output.size >= LARGE) and scope.prunes:
+        has_axes = first.shape or second.shape
+        if has_axes and scope and (scope.watched or output.size >= LARGE) and scope.prunes:
             prune(scope, node)
         return handle
 

@@ -13,6 +13,7 @@ from numpy import ndarray
 from lazyad.errors import GradientMismatchError, MissingRuleError, located
 from lazyad.graph.arrays import (
     PYTHON_NUMBERS,
+    conjugated,
     detached,
     has_nan,
     read_only,
@@ -77,7 +78,7 @@ class _Sweep:
         self.is_committed = False
         for root, seed in seeds.items():
             if root.active & level:
-                seed = _conjugated(moved(seed, root.device) if ledger.has_devices else seed)
+                seed = conjugated(moved(seed, root.device) if ledger.has_devices else seed)
                 seed = wrap(capture(seed)) if on_nodes and _is_plain(seed) else seed
                 self.waiting[-root.serial] = root, seed, False
 
@@ -210,10 +211,6 @@ def _is_plain(value: Any) -> bool:
     return not isinstance(value, ArrayNode)
 
 
-def _conjugated(grad: Any) -> Any:
-    return np.conjugate(grad) if grad.dtype.kind == "c" else grad
-
-
 def _finished(grad: Any, owned: bool, on_nodes: bool) -> Any:
     if grad.dtype.kind == "c":
         grad, owned = np.conjugate(grad), True
@@ -232,7 +229,7 @@ def dense_gradients(node: Node, grad: Any) -> tuple[Any, ...]:
             restore(item)
     output, *values = _cached(node)
     with np.errstate(all="ignore"):
-        parts = input_gradients(node, wanted, _conjugated(moved(grad, node.device)), output, values)
+        parts = input_gradients(node, wanted, conjugated(moved(grad, node.device)), output, values)
     found = []
     for parent, is_wanted, part in zip_longest(node.inputs, wanted, parts):
         if isinstance(part, Structured):
@@ -349,12 +346,12 @@ def whole(function: Any) -> Operator:
             seeds: dict[Node, Any] = {}
             for array, seed in pairs:
                 if seed is not None and isinstance(array, ArrayNode):
-                    seeds[array.node] = _conjugated(seed) + seeds.get(array.node, 0)
+                    seeds[array.node] = conjugated(seed) + seeds.get(array.node, 0)
             on_nodes = not all(map(_is_plain, args))
             found = sweep(seeds, source.bit, on_nodes=on_nodes, stop_at=set(ends))
         finally:
             source.close()
-        return tuple(_conjugated(found[end]) if end in found else None for end in ends)
+        return tuple(conjugated(found[end]) if end in found else None for end in ends)
 
     operator = Method(function)
     operator.joint_rule = rule

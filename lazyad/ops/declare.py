@@ -39,6 +39,10 @@ SAMPLES: dict[Any, Sequence[Sample]] = {}
 PRIMITIVES: list[Operator] = []
 
 
+#: For the samples that need one.
+MASK = np.arange(12).reshape(3, 4) % 3 > 0
+
+
 def arr(*shape: int, domain: str = "real") -> Draw:
     return Draw(shape, domain)
 

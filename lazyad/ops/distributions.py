@@ -11,9 +11,7 @@ from scipy.special import _ufuncs as sp
 from lazyad.ops.declare import unsupported
 from lazyad.ops.joining import as_array
 from lazyad.ops.scipy_linalg import solve_triangular
-from lazyad.ops.special import log_beta_density, log_gamma_density, log_t_density
-
-_LOG_ROOT_TAU = log(2 * pi) / 2
+from lazyad.ops.special import LOG_ROOT_TAU, log_beta_density, log_gamma_density, log_t_density
 
 
 class Standard(NamedTuple):
@@ -26,7 +24,7 @@ class Standard(NamedTuple):
 
 
 STANDARD = {
-    "norm": Standard(lambda z: -z * z / 2 - _LOG_ROOT_TAU, sp.ndtr),
+    "norm": Standard(lambda z: -z * z / 2 - LOG_ROOT_TAU, sp.ndtr),
     "cauchy": Standard(lambda z: -np.log1p(z * z) - log(pi), lambda z: np.arctan2(1, -z) / pi),
     "laplace": Standard(
         lambda z: -np.abs(z) - log(2),
@@ -41,7 +39,7 @@ STANDARD = {
     "beta": Standard(log_beta_density, sp.betainc, 0, 1),
     "expon": Standard(np.negative, lambda z: -np.expm1(-z), 0),
     "halfnorm": Standard(
-        lambda z: log(2) - z * z / 2 - _LOG_ROOT_TAU, lambda z: sp.erf(z / sqrt(2)), 0
+        lambda z: log(2) - z * z / 2 - LOG_ROOT_TAU, lambda z: sp.erf(z / sqrt(2)), 0
     ),
     "rayleigh": Standard(lambda z: np.log(z) - z * z / 2, lambda z: -np.expm1(-z * z / 2), 0),
     "gamma": Standard(log_gamma_density, sp.gammainc, 0),
@@ -52,7 +50,7 @@ STANDARD = {
         np.finfo(float).tiny,
     ),
     "lognorm": Standard(
-        lambda s, z: -((np.log(z) / s) ** 2) / 2 - np.log(s * z) - _LOG_ROOT_TAU,
+        lambda s, z: -((np.log(z) / s) ** 2) / 2 - np.log(s * z) - LOG_ROOT_TAU,
         lambda s, z: sp.ndtr(np.log(z) / s),
         np.finfo(float).tiny,
     ),
@@ -114,7 +112,7 @@ def _normal_logpdf(_: Any, x: Any, mean: Any = None, cov: Any = 1) -> Any:
     centred = x if mean is None else x - as_array(mean)
     factor = np.linalg.cholesky(cov if cov.ndim == 2 else cov * np.eye(n))
     white = solve_triangular(factor, centred.reshape(-1, n).T, lower=True, check_finite=False)
-    found = -np.sum(white * white, 0) / 2 - np.sum(np.log(np.diagonal(factor))) - n * _LOG_ROOT_TAU
+    found = -np.sum(white * white, 0) / 2 - np.sum(np.log(np.diagonal(factor))) - n * LOG_ROOT_TAU
     return np.squeeze(found.reshape(centred.shape[:-1]))[()]
 
 

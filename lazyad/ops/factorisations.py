@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from lazyad.graph.arrays import conjugated
 from lazyad.graph.nodes import Node
 from lazyad.graph.record import call, unpack
 from lazyad.ops.arithmetic import cast
@@ -27,10 +28,6 @@ _OBLONG = [sample(arr(*shape)) for shape in [(3, 3), (2, 4, 2), (2, 4)]]
 RESULTS: dict[str, Any] = {
     name: type(getattr(np.linalg, name)([[1.0]])) for name in ("eigh", "eig", "svd", "qr")
 }
-
-
-def _conjugate(a: Any) -> Any:
-    return np.conjugate(a) if a.dtype.kind == "c" else a
 
 
 def _as_matrices(a: Any) -> Any:
@@ -75,7 +72,7 @@ def _eigh_rule(grads: Any, outputs: Any, a: Any) -> Any:
     inner = 0 if of_values is None else of_values[..., None] * eye_like(a)
     if of_vectors is not None:
         inner = inner + _over_gaps(vectors.mT @ of_vectors, values, "eigen")
-    return _onto_lower_triangle(_conjugate(vectors) @ inner @ vectors.mT)
+    return _onto_lower_triangle(conjugated(vectors) @ inner @ vectors.mT)
 
 
 EIGH = primitive(
@@ -139,7 +136,7 @@ implements(np.linalg.eigvals, samples=_OBLONG[:1])(lambda a: eig(a)[0])
 
 def _svd_rule(grads: Any, outputs: Any, a: Any) -> Any:
     (of_u, of_s, of_vh), (u, s, vh) = grads, outputs
-    u, vh, rows, columns = _conjugate(u), _conjugate(vh), s[..., None], s[..., None, :]
+    u, vh, rows, columns = conjugated(u), conjugated(vh), s[..., None], s[..., None, :]
     inner = 0 if of_s is None else of_s[..., None] * eye_like(s)
     outer = 0
     if of_u is not None:
@@ -212,7 +209,7 @@ implements(np.linalg.svdvals, samples=_OBLONG)(lambda x, /: svd(x, compute_uv=Fa
 
 
 def _qr_rule(grads: Any, outputs: Any, a: Any) -> Any:
-    (of_q, of_r), (q, r) = grads, map(_conjugate, outputs)
+    (of_q, of_r), (q, r) = grads, map(conjugated, outputs)
     inner = (0 if of_r is None else r @ adjoint(of_r)) - (0 if of_q is None else adjoint(of_q) @ q)
     inner = np.tril(inner, -1) + adjoint(np.tril(inner, -1)) + np.real(inner) * eye_like(r)
     return adjoint(
@@ -246,7 +243,7 @@ def qr(a: Any, mode: str = "reduced") -> Any:
 
 def _pinv_rule(g: Any, p: Any, a: Any, cutoff: Any) -> Any:
     # This holds wherever the rank stays as it is, also where singular values are equal.
-    p, a, turned = _conjugate(p), _conjugate(a), adjoint(g)
+    p, a, turned = conjugated(p), conjugated(a), adjoint(g)
     off_range, off_rows = turned - a @ (p @ turned), turned - (turned @ p) @ a
     return -adjoint(p) @ g @ adjoint(p) + off_range @ (p @ adjoint(p)) + (adjoint(p) @ p) @ off_rows
 

@@ -7,13 +7,11 @@ import numpy as np
 from lazyad.errors import ConversionError, located
 from lazyad.graph.handles import ArrayNode
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import arr, implements, sample
+from lazyad.ops.declare import MASK, arr, implements, sample
 from lazyad.ops.indexing import ADD_AT
 from lazyad.ops.joining import as_array
 from lazyad.ops.selection import as_operand, index_along
 from lazyad.ops.subscripts import assign, nonzero
-
-_MASK = np.arange(12).reshape(3, 4) % 3 > 0
 
 
 def destination(array: Any) -> Any:
@@ -29,7 +27,7 @@ def destination(array: Any) -> Any:
     return array
 
 
-@implements(np.copyto, samples=[sample(arr(3, 4), arr(4), where=_MASK)])
+@implements(np.copyto, samples=[sample(arr(3, 4), arr(4), where=MASK)])
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     src = as_operand(src)
     dtype = src.dtype if hasattr(src, "dtype") else np.result_type(src, dst.dtype)
@@ -63,12 +61,12 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     destination(arr)[index_along(arr.shape, indices, axis)] = values
 
 
-@implements(np.putmask, arrays=3, samples=[sample(arr(3, 4), _MASK, arr(5))])
+@implements(np.putmask, arrays=3, samples=[sample(arr(3, 4), MASK, arr(5))])
 def putmask(a: Any, /, mask: Any, values: Any) -> None:
     copyto(a, _cycled(values, a.size).reshape(a.shape), where=mask.reshape(a.shape))
 
 
-@implements(np.place, arrays=3, samples=[sample(arr(3, 4), _MASK, arr(3))])
+@implements(np.place, arrays=3, samples=[sample(arr(3, 4), MASK, arr(3))])
 def place(arr: Any, mask: Any, vals: Any) -> None:
     index = nonzero(mask.reshape(arr.shape))
     destination(arr)[index] = _cycled(vals, index[0].size)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError
 
-from lazyad.graph.arrays import Shape
+from lazyad.graph.arrays import Shape, conjugated
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import call, unpack
@@ -36,7 +36,7 @@ def as_square(a: Any) -> Any:
 
 
 def adjoint(a: Any) -> Any:
-    return np.conjugate(a.mT) if a.dtype.kind == "c" else a.mT
+    return conjugated(a.mT)
 
 
 def eye_like(a: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from lazyad.graph.arrays import Shape
+from lazyad.graph.arrays import Shape, conjugated
 from lazyad.graph.nodes import Node
 from lazyad.graph.record import call
 from lazyad.ops.creation import zeros_beside
@@ -96,18 +96,14 @@ def inner(a: Any, b: Any, /) -> Any:
     return tensordot(a, b, (-1, -1))[()] if a.ndim and b.ndim else a * b
 
 
-def _conjugate(x: Any) -> Any:
-    return np.conjugate(x) if x.dtype.kind == "c" else x
-
-
 @implements(np.vdot, arrays=2, samples=[sample(arr(2, 3, domain="complex"), arr(3, 2))])
 def vdot(a: Any, b: Any, /) -> Any:
-    return _conjugate(a).ravel() @ b.ravel()
+    return conjugated(a).ravel() @ b.ravel()
 
 
 @implements(np.vecdot, np.linalg.vecdot, arrays=2, samples=[sample(arr(3, 4), arr(4))])
 def vecdot(a: Any, b: Any, /, *, axis: int = -1) -> Any:
-    a, b = np.moveaxis(_conjugate(a), axis, -1), np.moveaxis(b, axis, -1)
+    a, b = np.moveaxis(conjugated(a), axis, -1), np.moveaxis(b, axis, -1)
     return (a[..., None, :] @ b[..., None])[..., 0, 0][()]
 
 
@@ -116,7 +112,7 @@ if hasattr(np, "matvec"):  # NumPy 2.2
         lambda a, x, /: (a @ x[..., None])[..., 0]
     )
     implements(np.vecmat, arrays=2, samples=[sample(arr(3, domain="complex"), arr(2, 3, 4))])(
-        lambda x, a, /: (_conjugate(x)[..., None, :] @ a)[..., 0, :]
+        lambda x, a, /: (conjugated(x)[..., None, :] @ a)[..., 0, :]
     )
 
 

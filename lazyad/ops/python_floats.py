@@ -40,38 +40,9 @@ ARITHMETIC = {
     ]
 }
 
+_NAMES = (
+    "sqrt cbrt exp exp2 expm1 log log2 log10 log1p pow sin cos tan asin acos atan atan2 "
+    "sinh cosh tanh asinh acosh atanh hypot fabs fmod copysign radians degrees"
+)
 #: By name in the math module.
-MATH = {
-    name: _on_floats(getattr(math, name), getattr(np, name))
-    for name in [
-        "sqrt",
-        "cbrt",
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "pow",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "hypot",
-        "fabs",
-        "fmod",
-        "copysign",
-        "radians",
-        "degrees",
-    ]
-}
+MATH = {name: _on_floats(getattr(math, name), getattr(np, name)) for name in _NAMES.split()}

@@ -15,11 +15,10 @@ from lazyad.graph.operators import Operator, Rule
 from lazyad.graph.record import apply, call
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.chain import times
-from lazyad.ops.declare import arr, implements, primitive, sample, unsupported
+from lazyad.ops.declare import MASK, arr, implements, primitive, sample, unsupported
 from lazyad.ops.views import along, has_short_rows, spread
 
 Axes = tuple[int, ...] | None
-MASK = np.arange(12).reshape(3, 4) % 3 > 0
 #: The functions that stand for `ufunc.reduce` and `ufunc.accumulate`.
 FOLDS: dict[tuple[Any, str], Any] = {}
 _reduce_by_adding: Any = np.add.reduce

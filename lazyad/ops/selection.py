@@ -12,12 +12,11 @@ from lazyad.graph.nodes import leaf
 from lazyad.graph.record import call
 from lazyad.ops.aliasing import following
 from lazyad.ops.arithmetic import IMAG, REAL, WHERE, cast
-from lazyad.ops.declare import arr, implements, primitive, sample
+from lazyad.ops.declare import MASK, arr, implements, primitive, sample
 from lazyad.ops.joining import as_array
 from lazyad.ops.subscripts import nonzero, subscript
 from lazyad.ops.views import along
 
-_MASK = np.arange(12).reshape(3, 4) % 3 > 0
 _POSITIONS = np.array([2, 0, -1, 1])
 
 
@@ -26,7 +25,7 @@ def as_operand(data: Any) -> Any:
     return data if isinstance(data, ArrayNode) or type(data) in PYTHON_NUMBERS else as_array(data)
 
 
-@implements(np.where, arrays=1, samples=[sample(_MASK, arr(3, 4), arr(4)), sample(_MASK, arr(), 0)])
+@implements(np.where, arrays=1, samples=[sample(MASK, arr(3, 4), arr(4)), sample(MASK, arr(), 0)])
 def where(condition: Any, /, *choices: Any) -> Any:
     if not choices:
         return nonzero(condition)
@@ -41,7 +40,7 @@ implements(np.flatnonzero, samples=[sample(arr(3, 4, domain="index"))])(
 )
 
 
-@implements(np.select, arrays=0, samples=[sample([_MASK, _MASK[::-1]], [arr(3, 4), arr(4)], 0.5)])
+@implements(np.select, arrays=0, samples=[sample([MASK, MASK[::-1]], [arr(3, 4), arr(4)], 0.5)])
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     result = default
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
@@ -115,12 +114,12 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     return subscript(arr, index_along(arr.shape, indices, axis))
 
 
-@implements(np.compress, arrays=2, samples=[sample(_MASK[0], arr(3, 4), axis=1)])
+@implements(np.compress, arrays=2, samples=[sample(MASK[0], arr(3, 4), axis=1)])
 def compress(condition: Any, a: Any, axis: int | None = None) -> Any:
     return take(a, nonzero(condition)[0], axis)
 
 
-@implements(np.extract, arrays=2, samples=[sample(_MASK, arr(3, 4))])
+@implements(np.extract, arrays=2, samples=[sample(MASK, arr(3, 4))])
 def extract(condition: Any, arr: Any) -> Any:
     return compress(condition.ravel(), arr)
 

@@ -14,7 +14,7 @@ from lazyad.ops.arithmetic import cast
 from lazyad.ops.chain import over, times
 from lazyad.ops.declare import arr, broadcasting, elementwise, implements, no_derivative, sample
 
-_ROOT_PI, _LOG_ROOT_TAU = sqrt(pi), log(2 * pi) / 2
+_ROOT_PI, LOG_ROOT_TAU = sqrt(pi), log(2 * pi) / 2
 
 
 def _unary(ufunc: Any, domain: str, slope: Any, **fields: Any) -> None:
@@ -46,9 +46,9 @@ _unary(sp.erfc, "real", lambda y, x: -2 / _ROOT_PI * np.exp(-x * x))
 _unary(sp.erfcx, "real", lambda y, x: 2 * x * y - 2 / _ROOT_PI)
 _unary(sp.erfinv, "unit", lambda y, x: _ROOT_PI / 2 * np.exp(y * y))
 _unary(sp.erfcinv, "probability", lambda y, x: -_ROOT_PI / 2 * np.exp(y * y))
-_unary(sp.ndtr, "real", lambda y, x: np.exp(-0.5 * x * x - _LOG_ROOT_TAU))
+_unary(sp.ndtr, "real", lambda y, x: np.exp(-0.5 * x * x - LOG_ROOT_TAU))
 _unary(sp.log_ndtr, "real", lambda y, x: sqrt(2 / pi) / sp.erfcx(-x / sqrt(2)))
-_unary(sp.ndtri, "probability", lambda y, x: np.exp(0.5 * y * y + _LOG_ROOT_TAU))
+_unary(sp.ndtri, "probability", lambda y, x: np.exp(0.5 * y * y + LOG_ROOT_TAU))
 
 
 def _complex_zeta(s: Any, z: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import arr, implements, sample
-from lazyad.ops.reductions import FOLDS, MASK, as_rows, axes_of
+from lazyad.ops.declare import MASK, arr, implements, sample
+from lazyad.ops.reductions import FOLDS, as_rows, axes_of
 
 _SAMPLES = [sample(arr(3, 4)), sample(arr(2, 3, 4), (0, -1), keepdims=True)]
 _SAMPLES += [sample(arr(3, 4), axis=1, where=MASK)]

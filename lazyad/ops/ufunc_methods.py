@@ -9,25 +9,10 @@ from lazyad.ops.declare import SAMPLES, arr, sample
 from lazyad.ops.reductions import as_rows, axes_of
 
 # These may be regrouped, so that a fold takes a logarithmic number of calls.
-_ASSOCIATIVE = frozenset(
-    [
-        "maximum",
-        "minimum",
-        "fmax",
-        "fmin",
-        "hypot",
-        "logaddexp",
-        "logaddexp2",
-        "gcd",
-        "lcm",
-        "logical_and",
-        "logical_or",
-        "logical_xor",
-        "bitwise_and",
-        "bitwise_or",
-        "bitwise_xor",
-    ]
-)
+_ASSOCIATIVE = {
+    *("maximum", "minimum", "fmax", "fmin", "hypot", "logaddexp", "logaddexp2", "gcd", "lcm"),
+    *("logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor"),
+}
 
 SAMPLES[np.subtract.reduce] = [sample(arr(3, 4), axis=1)]
 SAMPLES[np.logaddexp.reduce] = [sample(arr(2, 3, 5), axis=(0, 2), keepdims=True)]

@@ -148,26 +148,9 @@ _RULES: dict[str | None, Callable[[Node, Operands, int], Any]] = {
     "search": _search,
     "pick": lambda node, operands, size: operands[0].array[node.params["position"]],
     **dict.fromkeys(["join", "scan", "position", "ranking"], _along_axis),
-    **dict.fromkeys(
-        [
-            "identity",
-            "barrier",
-            "transfer",
-            "trace",
-            "solve",
-            "triangular_solve",
-            "inv",
-            "det",
-            "slogdet",
-            "cofactors",
-            "cholesky",
-            "eigh",
-            "svd",
-            "fourier",
-            "stacked",
-        ],
-        _on_stacks,
-    ),
+    **dict.fromkeys(["identity", "barrier", "transfer", "trace", "fourier", "stacked"], _on_stacks),
+    **dict.fromkeys(["solve", "triangular_solve", "inv", "det", "slogdet"], _on_stacks),
+    **dict.fromkeys(["cofactors", "cholesky", "eigh", "svd"], _on_stacks),
 }
 
 

@@ -22,7 +22,8 @@ from lazyad.ops.aliasing import node_of
 from lazyad.transforms.borrowing import ARRAY_TYPES, Loans, as_value, plain
 from lazyad.transforms.trees import flatten, tree_map, unflatten
 
-_WORTH_SKIPPING = 10_000
+# In elements per node. Working out a shape and a dtype takes longer than computing a small array.
+_WORTH_SKIPPING = 1000
 _PLAIN_FLOATS = np.dtype(np.float64), np.dtype(np.float32)
 
 
@@ -68,8 +69,10 @@ def outside(item: Any) -> Any:
 
 def _is_large(roots: Iterable[Node]) -> bool:
     """Tell whether a gradient that is only recorded for the compiler is better not computed."""
-    shapes = {node.shape for node in ancestors(roots) if type(node.shape) is tuple}
-    return any(prod(shape) >= _WORTH_SKIPPING for shape in shapes)
+    order = ancestors(roots)
+    # A write costs only what it changes.
+    shapes = [node.shape for node in order if not (node.inputs and node.operator.in_place)]
+    return sum(prod(s) for s in shapes if type(s) is tuple) >= _WORTH_SKIPPING * len(order)
 
 
 class Tape:

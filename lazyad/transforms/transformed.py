@@ -26,7 +26,15 @@ class Transformed(partial[Any]):
         found: Any = module
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (self.recipe, ())
+        if found is not self:
+            return self.recipe, ()
+        if self.__module__ != "__main__":
+            return name
+        # Another process may have another __main__, so cloudpickle has to get at the original.
+        while isinstance(found, Transformed):
+            found, name = found.__wrapped__, f"{name}.__wrapped__"
+        found.__qualname__ = name
+        return self.recipe, ()
 
     def __repr__(self) -> str:
         inner = self.__wrapped__
