@@ -6,6 +6,7 @@
 #define __global__
 #define __device__
 #define __shared__ static
+#define __align__(bytes)
 
 static struct { unsigned x, y; } threadIdx, blockIdx;
 static ucontext_t scheduler, threads[1024];

@@ -233,6 +233,19 @@ def test_stacks_of_small_matrices_are_generated_code(n, cupy):
     )
 
 
+@pytest.mark.parametrize("dtype", [np.float32, float])
+@pytest.mark.parametrize("sizes", [(3801, 5, 6, 7), (3, 211, 33, 215), (1, 401, 370, 375)])
+def test_products_in_tiles(sizes, dtype, cupy, capsys):
+    def f(a, b, c, d):
+        return a @ b, c.mT @ b, a @ d.mT, c.mT @ d.mT
+
+    count, m, k, n = sizes
+    shapes = (m, k), (k, n), (k, m), (n, k)
+    arrays = [(rng.normal(size=(count, *shape)) / k**0.25).astype(dtype) for shape in shapes]
+    la.explain(assert_same_on_gpu(cupy, f, *arrays, tolerance=100 * np.finfo(dtype).eps))
+    assert "gemm" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("program", [pendulum, recurrence, leapfrog, implicit])
 def test_loops(program, cupy):
     step = la.value_and_grad(partial(program, steps=300))

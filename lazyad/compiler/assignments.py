@@ -1,7 +1,7 @@
 """Each stored tensor as statements over a box of loops, with all unstored work written inline."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -79,16 +79,19 @@ def _ending_in(innermost: int, shape: Shape) -> tuple[int, ...]:
 
 
 def _layout(
-    shape: Shape, reads: Sequence[tuple[Access, bool]], index: Index
+    shape: Shape, reads: Sequence[tuple[Access, bool]], index: Index, *, for_gpu: bool
 ) -> tuple[int, ...] | None:
     """Order a new buffer's axes: a long one innermost, or else as the operands have them."""
     axes = [axis for axis, n in enumerate(shape) if n > 1]
     if len(axes) < 2:
         return None
     longest = max(reversed(axes), key=shape.__getitem__)
-    if shape[axes[-1]] <= SHORT < shape[longest] or (
-        shape[axes[-1]] < 32 and shape[longest] >= 8 * shape[axes[-1]]
-    ):
+    last, long = shape[axes[-1]], [axis for axis in axes if shape[axis] > SHORT]
+    if for_gpu:  # its threads run across several loops at once, however short the last one is
+        is_turned = last <= SHORT and len(long) == 1
+    else:
+        is_turned = last <= SHORT < shape[longest] or (last < 32 and shape[longest] >= 8 * last)
+    if is_turned:
         return _ending_in(longest, shape)
     for access, _ in reads:
         rows = [access.index[axis][1:] for axis in access.buffer.axes_outermost_first()]
@@ -107,15 +110,16 @@ def _steps_across(row: affine.Affine, reads: Sequence[tuple[Access, bool]]) -> b
 
 
 class _Writer:
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, blocks: int, for_gpu: bool) -> None:
         self.steps: list[Assignment | ForeignCall] = []
         self.blocks = blocks
+        self.layout = partial(_layout, for_gpu=for_gpu)
 
     def stored(self, source: Tensor, *, fresh: bool, in_c_order: bool = False) -> Buffer:
         """Compute a tensor into a new buffer; `fresh` if that is to be the tensor's own."""
         if source.op == "empty":
             order = (
-                _layout(source.shape, (), ())
+                self.layout(source.shape, (), ())
                 if source.attr is None
                 else _ending_in(source.attr, source.shape)
             )
@@ -123,7 +127,7 @@ class _Writer:
         extents, indices = _points(source.shape)
         body = Body(extents)
         values = [(body.compute if fresh else body.element)(source, index) for index in indices]
-        order = None if in_c_order else _layout(source.shape, body.reads, indices[0])
+        order = None if in_c_order else self.layout(source.shape, body.reads, indices[0])
         if source.op == "copy" and source.attr == "packed":
             order = tuple(range(len(source.shape)))
         buffer = Buffer(source.shape, source.dtype, order)
@@ -296,7 +300,7 @@ class _Writer:
         body = Body(extents)
         values = [body.folded(fold, operand, group) for group in groups.values()]
         first = next(iter(groups))
-        order = _layout(tensor.shape, () if is_product else body.reads, first)
+        order = self.layout(tensor.shape, () if is_product else body.reads, first)
         if (
             is_product
             and order
@@ -320,7 +324,7 @@ class _Writer:
         index = affine.reshape_index(tensor.shape, extents)
         body = Body(extents)
         value = body.element(operand, index)
-        buffer = Buffer(tensor.shape, tensor.dtype, _layout(tensor.shape, body.reads, index))
+        buffer = Buffer(tensor.shape, tensor.dtype, self.layout(tensor.shape, body.reads, index))
         statement = Statement(
             "scan", Access(buffer, index, len(index)), value, fold, (), loops.index(axis)
         )
@@ -345,12 +349,14 @@ def _given(tensor: Tensor) -> Buffer:
     return buffer
 
 
-def write_out(stored: Sequence[Tensor], blocks: int) -> list[Assignment | ForeignCall]:
+def write_out(
+    stored: Sequence[Tensor], blocks: int, *, for_gpu: bool
+) -> list[Assignment | ForeignCall]:
     """Return the steps that compute the stored tensors, and give each of those its buffer.
 
     `blocks` is how many blocks of memory the plan has.
     """
-    writer = _Writer(blocks)
+    writer = _Writer(blocks, for_gpu)
     for tensor in stored:
         writer.add(tensor)
     return writer.steps

@@ -24,8 +24,11 @@ _LARGEST_ORDER, _TALL_STACK = 8, 64
 _BLAS_BYTES = 1 << 21
 _BLAS_SIDE = 64
 _WORTH_PACKING = 256
-#: On a GPU, larger products and factorisations go to CuPy.
+#: On a GPU, larger factorisations go to CuPy, and so do larger products that repay its call.
 _LARGEST_ON_GPU = 32
+_MOST_FUSED_TERMS, _MOST_TILED_TERMS = 1 << 28, 1 << 29
+#: A product with so many elements has tiles for all of a GPU's processors.
+_FILLS_A_GPU = 1 << 17
 #: Eigenvalues and singular values of larger matrices take so long that NumPy's call adds nothing.
 _LARGEST_SPECTRUM = 32
 _INT = np.dtype(np.intc)
@@ -44,7 +47,7 @@ class Routine(NamedTuple):
 def _call(program: Program, name: str, batch: Shape, *parameters: Any) -> list[Tensor]:
     """Call a routine, and return the arrays that it has overwritten or filled."""
     order = next(parameter for parameter in parameters if isinstance(parameter, int))
-    if program.for_gpu and order > _LARGEST_ON_GPU:
+    if program.for_gpu and order > _LARGEST_ON_GPU and name != "gemm":
         raise NoLoweringError
     args: list[Tensor] = []
     described, results = [], []
@@ -108,20 +111,28 @@ def _product(program: Program, a: Tensor, b: Tensor) -> Tensor:
             shape = (*batch, m, n)
             scales = spread(diagonal, [side], shape)
             return program.map("multiply", dtype, scales, program.broadcast(other, shape))
-    if program.for_gpu and min(m, n, k) > _LARGEST_ON_GPU:
-        raise NoLoweringError
-    is_large = (
-        not program.for_gpu
-        and min(m * k, k * n) * dtype.itemsize > _BLAS_BYTES
-        and min(m, n, k) >= _BLAS_SIDE
-    )
-    if is_large and dtype.kind == "f":
+    if _suits_gemm(program, a, b, batch):
         return _gemm(program, *(program.broadcast(x, batch + x.shape[-2:]) for x in (a, b)))
     if not program.for_gpu:
         a, b = _packed(program, a, b)
+    elif min(m, n, k) > _LARGEST_ON_GPU and prod((*batch, m, n, k)) > _MOST_FUSED_TERMS:
+        raise NoLoweringError
     shape = (*batch, m, k, n)
     terms = program.map("multiply", dtype, spread(a, [0, 1], shape), spread(b, [1, 2], shape))
     return program.reduce("add", terms, [rank + 1])
+
+
+def _suits_gemm(program: Program, a: Tensor, b: Tensor, batch: Shape) -> bool:
+    (m, k), n, count = a.shape[-2:], b.shape[-1], prod(batch)
+    if a.dtype.kind != "f":
+        return False
+    if not program.for_gpu:
+        return min(m * k, k * n) * a.dtype.itemsize > _BLAS_BYTES and min(m, n, k) >= _BLAS_SIDE
+    if min(m, n, k) <= SHORT or count * m * n < _FILLS_A_GPU:
+        return False
+    if min(m, n, k) <= _LARGEST_ON_GPU:  # a matrix that a whole stack shares is not worth copying
+        return a.shape[:-2] == b.shape[:-2]
+    return count * m * n * k <= _MOST_TILED_TERMS
 
 
 def _packed(program: Program, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -37,7 +37,9 @@ def scheduled(
     program = Program(for_gpu=not threads)
     results = _with_own_buffers(program, lower(program, inputs, outputs, order))
     first_result = FIRST_ARGUMENT + len(inputs)
-    assignments = write_out(place(program, results), first_result + len(results))
+    assignments = write_out(
+        place(program, results), first_result + len(results), for_gpu=program.for_gpu
+    )
     for block, tensor in enumerate(results, first_result):
         tensor.buffer.block, tensor.buffer.is_loaded = block, True
     nests = fuse(assignments, mixes_reductions=bool(threads))

@@ -56,14 +56,16 @@ class _Printer:
         helper, lane = f"threadIdx.x / {width}", f"threadIdx.x % {width}"
         if plan.runs_along_terms:
             helper, lane = f"threadIdx.x % {plan.helpers}", f"threadIdx.x / {plan.helpers}"
-        yield f"const {counter} helper = {helper};"
+        yield f"const {counter} helper = {helper if plan.helpers > 1 else 0};"
         yield f"const {counter} point = ({counter})blockIdx.x * {width} + {lane};"
         yield from self._indices("point", plan.parallel)
         for k in self.folds:
             dtype = self._total_dtype(k)
             start = identity_of(self.code[k].detail.fold, np.dtype(dtype))
             yield f"{TYPES[dtype]} v{k} = {from_bits(word(bits_of(dtype, start)), dtype)};"
-        first, step = f"blockIdx.y * {plan.helpers} + helper", plan.helpers * plan.splits
+        # A loop whose ends are known is unrolled, so that its loads overlap.
+        first = f"blockIdx.y * {plan.helpers} + helper" if plan.splits > 1 else "helper"
+        step = plan.helpers * plan.splits
         yield f"if (point < {plan.points})"
         yield f"for ({counter} term = {first}; term < {plan.terms}; term += {step}) {{"
         yield from self._indices("term", plan.serial)
@@ -143,10 +145,10 @@ class _Printer:
             kind = TYPES[dtype]
             folded = elementwise(instruction.detail.fold, dtype, [f"v{k}", "other"])
             yield f"for (int half = {plan.helpers // 2}; half; half /= 2) {{"
-            yield f"*({kind}*)&cells[threadIdx.x] = v{k}; __syncthreads();"
-            yield "if (helper < half) {"
+            yield f"if (helper / half == 1) *({kind}*)&cells[threadIdx.x] = v{k};"
+            yield "__syncthreads(); if (helper < half) {"
             yield f"const {kind} other = *({kind}*)&cells[threadIdx.x + half * {apart}];"
-            yield f"v{k} = {folded}; }} __syncthreads(); }}"
+            yield f"v{k} = {folded}; }} }} __syncthreads();"
         target = self._element(instruction)
         if plan.splits > 1:
             cell = f"(long long)blockIdx.y * {plan.points} + point"

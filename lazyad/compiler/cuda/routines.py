@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lazyad.compiler.cuda.printer import header
+from lazyad.compiler.cuda.products import gemm
 from lazyad.compiler.linear_algebra import Routine
 
 _THREADS = 128
@@ -138,20 +139,27 @@ class Printed(NamedTuple):
 def print_routine(routine: Routine, name: str) -> Printed:
     settings = [p for p in routine.parameters if isinstance(p, bytes)]
     flags = [p for p in settings if len(p) == 1]
-    n, columns, *_ = (int(np.frombuffer(p, np.intc)[0]) for p in settings if len(p) > 1)
-    body = {
-        "getrf": lambda: _GETRF,
-        "potrf": lambda: _POTRF,
-        "getrs": lambda: _getrs(*flags),
-        "trtrs": lambda: _trtrs(*flags[:2]),
-    }[routine.name[1:]]()
-    group = max(1, min(_THREADS // n, routine.repeats))
+    sizes = [int(np.frombuffer(p, np.intc)[0]) for p in settings if len(p) > 1]
+    kind, itemsize = ("float", 4) if routine.name[0] == "s" else ("double", 8)
+    if routine.name[1:] == "gemm":
+        body, blocks, threads = gemm(flags, sizes[:3], routine.repeats, itemsize)
+    else:
+        n, group = sizes[0], max(1, min(_THREADS // sizes[0], routine.repeats))
+        body = (
+            f"const int N = {n}, COLUMNS = {sizes[1]}, GROUP = {group};"
+            + {
+                "getrf": lambda: _GETRF,
+                "potrf": lambda: _POTRF,
+                "getrs": lambda: _getrs(*flags),
+                "trtrs": lambda: _trtrs(*flags[:2]),
+            }[routine.name[1:]]()
+        )
+        blocks, threads = ceil(routine.repeats / group), group * n
     lines = [
         header(name, len(routine.parameters) - len(settings)),
-        f"typedef {'float' if routine.name[0] == 's' else 'double'} T;",
-        f"const int N = {n}, COLUMNS = {columns}, GROUP = {group};",
+        f"typedef {kind} T;",
         f"const long long COUNT = {routine.repeats};",
         body,
         "}",
     ]
-    return Printed("\n".join(lines), (ceil(routine.repeats / group), 1), group * n)
+    return Printed("\n".join(lines), (blocks, 1), threads)

@@ -7,10 +7,10 @@ from lazyad.compiler.kernels import Instruction, Kernel, Place
 
 BLOCK = 256
 _WARP = 32
-#: Blocks that keep a large GPU busy.
-_ENOUGH_BLOCKS = 512
-# A thread folds at least this many terms before another is asked to help.
-_SHORTEST_SHARE = 8
+#: Threads that keep a large GPU busy.
+_ENOUGH_THREADS = 1 << 18
+# In instructions: the least work of a thread that helps, and the work that a further launch costs.
+_SHORTEST_SHARE, _LAUNCH = 16, 128
 
 
 class Schedule(NamedTuple):
@@ -56,12 +56,15 @@ def schedule(kernel: Kernel, *, may_split: bool = True) -> Schedule:
     if fold is None or fold.op == "scan":
         return found
     is_along = by_stride[-1] in serial
-    most = BLOCK if is_along else BLOCK // min(_WARP, _power_of_two(points))
-    is_busy = points >= _ENOUGH_BLOCKS * BLOCK // 4 and not (is_along and terms >= 2 * _WARP)
-    helpers = 1 if is_busy else min(most, _power_of_two(terms // _SHORTEST_SHARE))
-    found = found._replace(helpers=helpers, runs_along_terms=is_along)
-    splits = min(_ENOUGH_BLOCKS // found.grid[0], terms // (helpers * 4 * _SHORTEST_SHARE))
-    return found._replace(splits=max(splits, 1) if may_split else 1)
+    shares = max(1, terms // ceil(_SHORTEST_SHARE / len(kernel.instructions)))
+    wanted = min(shares, _ENOUGH_THREADS // points)
+    if is_along:  # a thread with a long row to itself would read it a cache line at a time
+        helpers = min(BLOCK, _power_of_two(max(wanted, min(_WARP, terms // 8))))
+    else:
+        helpers = min(BLOCK // min(_WARP // 2, _power_of_two(points)), _power_of_two(wanted))
+    is_long = terms // helpers * len(kernel.instructions) > _LAUNCH
+    splits = ceil(wanted / helpers) if is_long and may_split else 1
+    return found._replace(helpers=helpers, splits=max(splits, 1), runs_along_terms=is_along)
 
 
 def finishing(kernel: Kernel, plan: Schedule) -> Kernel:
