@@ -1,6 +1,6 @@
 """Draw the ratios that race.py prints.
 
-python benchmarks/race.py | python benchmarks/chart.py docs/speed.svg
+python benchmarks/race.py | python benchmarks/chart.py docs/images/speed.svg
 """
 
 import re

@@ -112,9 +112,7 @@ def fill():
         costs = []
         for n in 10_000, 100_000:
             command = [sys.executable, __file__, "--fill", mode, str(n)]
-            runs = [
-                subprocess.check_output(command).split() for _ in range(3 if mode == "eager" else 1)
-            ]
+            runs = [subprocess.check_output(command).split() for _ in range(3)]
             costs.append(np.array(runs, float).min(axis=0))
         (short, small), (long, large) = costs
         print(

@@ -58,9 +58,10 @@ def is_read(node: Node, operand: int) -> bool:
 def prune(scope: Scope, node: Node) -> None:
     """Take note of a new node. A trace for the compiler runs no rule on its caches."""
     watched, is_differentiated = scope.watched, node.active and not scope.sealed
-    for operand, parent in enumerate(node.inputs, 1):
-        if is_differentiated and parent in watched and is_read(node, operand):
-            watched.remove(parent)
+    if is_differentiated:
+        for operand, parent in enumerate(node.inputs, 1):
+            if parent in watched and is_read(node, operand):
+                watched.remove(parent)
     for old in watched[:]:
         handle = old.handle()
         if handle is None or (type(handle) is CachedNode and handle.node is not old):
@@ -69,7 +70,10 @@ def prune(scope: Scope, node: Node) -> None:
     output = node.output
     if type(output) is ndarray and type(output.base) is ndarray:
         output = output.base  # even a small view keeps all of that alive
-    is_large = type(output) in (ndarray, OnDevice) and prod(output.shape) >= LARGE
+    if type(output) not in (ndarray, OnDevice) or prod(output.shape) < LARGE:
+        return
     may_recompute = node.sources and node.operator.trusted and not node.active & VARIABLES
-    if is_large and may_recompute and not (is_differentiated and is_read(node, 0)):
-        watched[:] = [*watched[-_MOST_WATCHED:], node]
+    if may_recompute and not (is_differentiated and is_read(node, 0)):
+        watched.append(node)
+        if len(watched) > _MOST_WATCHED:
+            del watched[0]
