@@ -4,6 +4,7 @@ import pickle
 import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import compress
 from math import isnan
 from typing import Any
 
@@ -61,8 +62,10 @@ def _total(*results: Any) -> Any:
     return unflatten(flatten(results[0])[1], [sum(rest, first) for first, *rest in columns])
 
 
-def _in_row_blocks(arrays: Sequence[Any]) -> list[Any]:
-    """Cut the arrays at the same rows, and nowhere else."""
+def _in_row_blocks(args: Sequence[Any]) -> tuple[list[bool], list[Any]]:
+    """Tell which arguments are Dask arrays, and cut those at the same rows, and nowhere else."""
+    is_cut = [isinstance(arg, dask.array.Array) for arg in args]
+    arrays = list(compress(args, is_cut))
     if not arrays or not all(array.ndim for array in arrays):
         raise ValueError("lazyad.dask needs Dask arrays with rows, to sum over")
     arrays = [a.copy().compute_chunk_sizes() if isnan(a.size) else a for a in arrays]
@@ -72,13 +75,12 @@ def _in_row_blocks(arrays: Sequence[Any]) -> list[Any]:
     is_by_rows = all(count == 1 for count in widest.numblocks[1:])
     model = widest if is_by_rows else widest.rechunk(("auto",) + (-1,) * (widest.ndim - 1))
     rows = tuple(filter(None, model.chunks[0])) or (0,)
-    return [a.rechunk((rows,) + (-1,) * (a.ndim - 1)) for a in arrays]
+    return is_cut, [a.rechunk((rows,) + (-1,) * (a.ndim - 1)) for a in arrays]
 
 
 def check_is_a_sum(loss: Function, params: Any, args: Sequence[Any]) -> None:
     """Raise unless the loss on a few rows is the sum of the losses on their halves."""
-    is_cut = [isinstance(arg, dask.array.Array) for arg in args]
-    arrays = _in_row_blocks([arg for arg, cut in zip(args, is_cut) if cut])
+    is_cut, arrays = _in_row_blocks(args)
     heads = dask.compute(*(array[:4] for array in arrays))
     if (middle := len(heads[0]) // 2) == 0:
         return
@@ -103,8 +105,7 @@ def summed(function: Function) -> Function:
 
     def over_blocks(params: Any, *args: Any) -> Any:
         pickled, params = cloudpickle.dumps(function), tree_map(value, params)
-        is_cut = [isinstance(arg, dask.array.Array) for arg in args]
-        arrays = _in_row_blocks([arg for arg, cut in zip(args, is_cut) if cut])
+        is_cut, arrays = _in_row_blocks(args)
         blocks = [array.to_delayed().ravel().tolist() for array in arrays]
         count, rest = len(blocks[0]), iter(blocks)
         columns = [

@@ -37,13 +37,9 @@ def _has(test: Any, value: Any) -> bool:
 
 
 def _first_fault(value: Any, *, allows_inf: bool = False) -> str | None:
-    return (
-        "NaN"
-        if _has(np.isnan, value)
-        else None
-        if allows_inf or not _has(np.isinf, value)
-        else "inf"
-    )
+    if _has(np.isnan, value):
+        return "NaN"
+    return "inf" if not allows_inf and _has(np.isinf, value) else None
 
 
 def _is_inf_on_purpose(node: Any, values: Sequence[Any]) -> bool:

@@ -130,6 +130,20 @@ if (is_real && own == 0) {
     return _LOAD + status + _for_each_column("w1", steps)
 
 
+def _lapack(name: str, flags: list[bytes], sizes: list[int], count: int) -> tuple[str, int, int]:
+    """Return the function's body, its number of blocks, and their number of threads."""
+    n, columns, *_ = sizes
+    group = max(1, min(_THREADS // n, count))
+    body = {
+        "getrf": lambda: _GETRF,
+        "potrf": lambda: _POTRF,
+        "getrs": lambda: _getrs(*flags),
+        "trtrs": lambda: _trtrs(*flags[:2]),
+    }[name]()
+    names = f"const int N = {n}, COLUMNS = {columns}, GROUP = {group};"
+    return names + body, ceil(count / group), group * n
+
+
 class Printed(NamedTuple):
     text: str
     grid: tuple[int, int]
@@ -144,17 +158,7 @@ def print_routine(routine: Routine, name: str) -> Printed:
     if routine.name[1:] == "gemm":
         body, blocks, threads = gemm(flags, sizes[:3], routine.repeats, itemsize)
     else:
-        n, group = sizes[0], max(1, min(_THREADS // sizes[0], routine.repeats))
-        body = (
-            f"const int N = {n}, COLUMNS = {sizes[1]}, GROUP = {group};"
-            + {
-                "getrf": lambda: _GETRF,
-                "potrf": lambda: _POTRF,
-                "getrs": lambda: _getrs(*flags),
-                "trtrs": lambda: _trtrs(*flags[:2]),
-            }[routine.name[1:]]()
-        )
-        blocks, threads = ceil(routine.repeats / group), group * n
+        body, blocks, threads = _lapack(routine.name[1:], flags, sizes, routine.repeats)
     lines = [
         header(name, len(routine.parameters) - len(settings)),
         f"typedef {kind} T;",
