@@ -28,8 +28,8 @@ from lazyad.graph.state import lazy, no_grad
 from lazyad.graph.variables import LeafNode, Parameter, Variable, as_variable, constant
 from lazyad.inspecting import draw, explain
 from lazyad.models import cleargrads, named_variables, to_device, uncat
-from lazyad.replay import backward, differentiate, forward, value
-from lazyad.symbolic import evaluate, placeholder
+from lazyad.placeholders import evaluate, placeholder
+from lazyad.replay.graphs import backward, differentiate, forward, value
 from lazyad.transforms.check_grads import check_grads
 from lazyad.transforms.checkpoint import checkpoint
 from lazyad.transforms.grad import grad, value_and_grad

@@ -19,10 +19,10 @@ except ImportError as error:
         'lazyad.dask needs Dask: in lazyad\'s folder, pip install ".[dask]"'
     ) from error
 
-from lazyad.replay import value
+from lazyad.graph.trees import flatten, tree_map, unflatten
+from lazyad.replay.graphs import value
 from lazyad.transforms import grad
 from lazyad.transforms.jit import jit
-from lazyad.transforms.trees import flatten, tree_map, unflatten
 
 __all__ = ["value_and_grad"]
 

@@ -8,9 +8,8 @@ from lazyad.errors import MissingRuleError, located
 from lazyad.graph.arrays import AbstractNode, detached
 from lazyad.graph.cache import refresh_all
 from lazyad.graph.handles import ArrayNode, as_gradient, wrap
-from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
-from lazyad.graph.operators import Broadcasted, Method, Operator
+from lazyad.graph.operators import Broadcasted, Method, Operator, user_rules
 from lazyad.graph.record import apply, capture, unpack
 from lazyad.graph.state import local, no_grad
 from lazyad.graph.sweep import IDENTITY, dense_gradients
@@ -92,7 +91,7 @@ class _Gradient:
                 operator.rules = rules
             operator.own_rules = False
             _with_rules.add(operator)
-            ledger.rules += 1
+            user_rules.version += 1
             return rule
 
         return add

@@ -11,7 +11,7 @@ from lazyad.graph.arrays import AbstractNode, type_name
 from lazyad.graph.cache import state_of
 from lazyad.graph.devices import on_host
 from lazyad.graph.nodes import Node, ancestors
-from lazyad.hot import plan_of
+from lazyad.replay.hot import plan_of
 from lazyad.transforms.jit import jit
 
 _MOST_LINES = 25
@@ -86,8 +86,8 @@ def _label(node: Node) -> list[str]:
     kind = "placeholder" if node.is_placeholder else "Variable" if node.variable else "constant"
     if type(node.shape) is list:
         form = f"{len(node.shape)} outputs"
-    elif node.open and node.open.twins:
-        form = type_name(node.open.shape, node.open.twins[0].dtype)
+    elif node.open and node.open.trials:
+        form = type_name(node.open.shape, node.open.trials[0].dtype)
     else:
         form = type_name(node.shape, node.dtype)
     name = "" if node.name is None else str(node.name)

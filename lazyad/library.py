@@ -5,12 +5,13 @@ from functools import wraps
 from typing import Any
 
 from lazyad.errors import EmptyNodeError
+from lazyad.graph.devices import devices_seen
 from lazyad.graph.handles import ArrayNode
-from lazyad.graph.ledger import ledger
+from lazyad.graph.ledger import placeholder_sources
 from lazyad.graph.state import local
+from lazyad.graph.trees import tree_map
 from lazyad.ops.deferring import awaits_a_feed, deferred, has_open_node
 from lazyad.transforms.tape import outside
-from lazyad.transforms.trees import tree_map
 
 Function = Callable[..., Any]
 
@@ -20,7 +21,7 @@ def public(function: Function) -> Function:
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if ledger.placeholders and has_open_node((args, kwargs)):
+        if placeholder_sources.bits and has_open_node((args, kwargs)):
             return deferred(function, args, kwargs)
         try:
             result = function(*args, **kwargs)
@@ -30,6 +31,6 @@ def public(function: Function) -> Function:
             return deferred(function, args, kwargs)
         # CuPy's arrays have become nodes on the way in.
         is_plain = not (local.state.scope or any(isinstance(arg, ArrayNode) for arg in args))
-        return tree_map(outside, result) if ledger.has_devices and is_plain else result
+        return tree_map(outside, result) if devices_seen.any and is_plain else result
 
     return call

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from lazyad.graph.devices import device_of
-from lazyad.graph.draws import Draw, default_generator, drawn_leaf
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.operators import Broadcasted
+from lazyad.graph.random_leaves import Draw, default_generator, drawn_leaf
 from lazyad.graph.record import apply
 from lazyad.graph.transfers import moved
 from lazyad.library import public

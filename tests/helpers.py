@@ -6,8 +6,8 @@ from unittest.mock import patch
 import numpy as np
 
 import lazyad as la
-from lazyad.compiler import fusion, placement, tiling
 from lazyad.compiler.cpu import printer
+from lazyad.compiler.passes import fusion, placement, tiling
 from lazyad.graph import pruning, record
 from lazyad.transforms import tape
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import lazyad as la
 from lazyad import batched
 from lazyad.batched import ScalarIdentity, Transpose
-from lazyad.transforms.trees import flatten
+from lazyad.graph.trees import flatten
 
 rng = np.random.default_rng(0)
 #: By name: the function, NumPy's, and how many stacks of matrices they take.

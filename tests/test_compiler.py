@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_array_max_
 from scipy import special
 
 import lazyad as la
-from lazyad.compiler import kernels
 from lazyad.compiler.cpu import linker, machine, maths, schedule
-from lazyad.compiler.kernels import ELEMENTWISE, TRANSCENDENTAL
+from lazyad.compiler.ir import kernels
+from lazyad.compiler.ir.kernels import ELEMENTWISE, TRANSCENDENTAL
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import more_workloads

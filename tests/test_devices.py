@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 from test_loops import implicit, leapfrog, pendulum, recurrence
 
 import lazyad as la
-from lazyad.hot import HOT
-from lazyad.transforms.trees import flatten
+from lazyad.graph.trees import flatten
+from lazyad.replay.hot import HOT
 
 rng = np.random.default_rng(0)
 X, W = rng.normal(size=(5, 3)), rng.normal(size=3)

@@ -9,7 +9,7 @@ import pytest
 from test_ops import CASES, assert_same, every_sample, prepare
 
 import lazyad as la
-from lazyad.transforms.trees import flatten
+from lazyad.graph.trees import flatten
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from more_workloads import WORKLOADS as MORE_WORKLOADS

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lazyad as la
-from lazyad.hot import HOT
+from lazyad.replay.hot import HOT
 
 X = np.array([0.1, 0.5, 2.0])
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import lazyad as la
-from lazyad.hot import HOT
+from lazyad.replay.hot import HOT
 
 X = np.linspace(0.1, 2, 30)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lazyad as la
-from lazyad.hot import HOT
+from lazyad.replay.hot import HOT
 
 SETTINGS = {"gain": 2.0}
 

@@ -16,7 +16,7 @@ from helpers import is_native, versions
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lazyad as la
-from lazyad.transforms import limits
+from lazyad.replay import limits
 
 X = np.array([0.7, -1.3, 2.1])
 RATE = 1.0

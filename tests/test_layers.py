@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "lazyad"
-LAYERS = """errors graph ops devices dispatch compiler transforms extending hot replay symbolic
-library models numpy batched nn random inspecting dask optimize __init__"""
+LAYERS = """errors graph ops devices dispatch frontend compiler extending replay transforms
+placeholders library models numpy batched nn random inspecting dask optimize implicit scipy labelled
+__init__"""
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from helpers import as_if_large, versions
 from scipy import special
 
 import lazyad as la
-from lazyad.compiler import repeats, rolling
-from lazyad.hot import HOT
+from lazyad.compiler.lowering import repeats, rolling
+from lazyad.replay.hot import HOT
 
 LOOPS = int(os.environ.get("LAZYAD_LOOPS", "48"))
 DATA = np.cos(np.arange(40 * 24.0)).reshape(40, 24)

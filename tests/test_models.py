@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import lazyad as la
-from lazyad.hot import HOT
+from lazyad.replay.hot import HOT
 
 
 def test_parameters_and_as_variable():

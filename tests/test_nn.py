@@ -11,7 +11,7 @@ from test_devices import assert_same_on_gpu
 
 import lazyad as la
 from lazyad import nn
-from lazyad.transforms.trees import flatten
+from lazyad.graph.trees import flatten
 
 rng = np.random.default_rng(0)
 X, TARGETS, LABELS = rng.normal(size=(4, 5)), rng.dirichlet(np.ones(5), 4), np.array([0, 4, 2, 2])

@@ -10,8 +10,8 @@ import scipy.special
 
 import lazyad as la
 from lazyad.dispatch import libraries
+from lazyad.graph.trees import flatten
 from lazyad.ops.declare import INTERCEPTS, SAMPLES, UFUNCS, Draw
-from lazyad.transforms.trees import flatten
 
 # These functions reach a node only through the stand-ins that a scope provides.
 LIBRARIES = scipy.linalg, scipy.special, np.polynomial.polynomial, np.polynomial.chebyshev

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from test_ops import CASES, assert_same, prepare
 
 import lazyad as la
-from lazyad.transforms.trees import flatten
+from lazyad.graph.trees import flatten
 
 rng = np.random.default_rng(0)
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import lazyad as la
 from lazyad import random
-from lazyad.hot import HOT
+from lazyad.replay.hot import HOT
 
 CALLS = {
     "normal": (np.array([1.0, -2.0]), 0.5),

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 import lazyad as la
-from lazyad.hot import HOT
+from lazyad.replay.hot import HOT
 
 PROGRAMS = int(os.environ.get("LAZYAD_PROGRAMS", "150"))
 SHAPES = [

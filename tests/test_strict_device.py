@@ -11,7 +11,7 @@ from test_ops import CASES, assert_same
 import lazyad as la
 from lazyad.devices.standard import StandardDevice
 from lazyad.graph import devices
-from lazyad.transforms.trees import flatten
+from lazyad.graph.trees import flatten
 
 SECOND = strict.Device("device1")
 #: These, or their rules, index by arrays in ways that the standard lacks.

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler.assignments import ForeignCall, write_out
-from lazyad.compiler.buffers import FIRST_ARGUMENT
-from lazyad.compiler.fusion import fuse
-from lazyad.compiler.lowering import Input, PythonCall
-from lazyad.compiler.memory import plan_memory
-from lazyad.compiler.placement import place
-from lazyad.compiler.rolling import lower
+from lazyad.compiler.ir.buffers import FIRST_ARGUMENT
+from lazyad.compiler.ir.tensors import Program, Tensor, unreshaped
+from lazyad.compiler.lowering.nodes import Input, PythonCall
+from lazyad.compiler.lowering.rolling import lower
+from lazyad.compiler.passes.assignments import ForeignCall, write_out
+from lazyad.compiler.passes.fusion import fuse
+from lazyad.compiler.passes.memory import plan_memory
+from lazyad.compiler.passes.placement import place
+from lazyad.compiler.passes.tiling import Step, tile
 from lazyad.compiler.summary import Summary, summarised
-from lazyad.compiler.tensors import Program, Tensor, unreshaped
-from lazyad.compiler.tiling import Step, tile
 from lazyad.graph.nodes import Node
 
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazyad.errors import DeviceError
-from lazyad.graph.ledger import ledger
+from lazyad.graph.devices import devices_seen
 from lazyad.graph.nodes import Node
 
 
 def compile_plan(inputs: Sequence[Node], outputs: Sequence[Node], order: Sequence[Node]) -> Any:
     """Return a plan for arguments that lie in memory as the inputs' present values do."""
     examples = [node.output for node in inputs]
-    nodes = (*inputs, *outputs, *order) if ledger.has_devices else ()
+    nodes = (*inputs, *outputs, *order) if devices_seen.any else ()
     devices = {node.device for node in nodes} | {p.device for node in nodes for p in node.inputs}
     if not (devices := devices - {None}):
         from lazyad.compiler.cpu.plan import Plan

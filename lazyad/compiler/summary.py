@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lazyad.compiler.assignments import ForeignCall, Repetition
-from lazyad.compiler.fusion import Nest
-from lazyad.compiler.lowering import PythonCall
-from lazyad.compiler.tiling import Group, Step
+from lazyad.compiler.lowering.nodes import PythonCall
+from lazyad.compiler.passes.assignments import ForeignCall, Repetition
+from lazyad.compiler.passes.fusion import Nest
+from lazyad.compiler.passes.tiling import Group, Step
 from lazyad.errors import Location
 from lazyad.graph.nodes import Node
 

@@ -48,7 +48,7 @@ def _is_traced(array: ArrayNode) -> bool:
 def _shown(array: ArrayNode) -> Any:
     """Return the value for printing. Under jit the text may be a result, so it is guarded."""
     scope = local.state.scope
-    return read(array) if scope and scope.sealed else on_host(cached_output(array.node))
+    return read(array) if scope and scope.is_staging else on_host(cached_output(array.node))
 
 
 @extends(ArrayNode)
@@ -138,7 +138,7 @@ class _Exits:
         node, state = self.node, state_of(self.node)
         kind = type(self).__name__ if isinstance(self, LeafNode) else "CachedNode"
         if state == "empty":
-            is_hinted = node.open and node.open.twins
+            is_hinted = node.open and node.open.trials
             details = [
                 type_name(node.open.shape, self.dtype)
                 if is_hinted

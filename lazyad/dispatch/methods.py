@@ -11,7 +11,7 @@ import numpy as np
 from lazyad.dispatch.protocols import call_function
 from lazyad.graph.devices import device_named
 from lazyad.graph.handles import ArrayNode, extends, is_scalar
-from lazyad.graph.ledger import ledger
+from lazyad.graph.ledger import placeholder_sources
 from lazyad.graph.transfers import moved
 from lazyad.graph.variables import LeafNode
 from lazyad.ops import views
@@ -172,7 +172,7 @@ def _whole_if_open(member: Any) -> Any:
 
     @wraps(member)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if ledger.placeholders and self.node.open:
+        if placeholder_sources.bits and self.node.open:
             return deferred(member, (self, *args), kwargs)
         return member(self, *args, **kwargs)
 

@@ -13,7 +13,7 @@ from lazyad.errors import EmptyNodeError
 from lazyad.graph.arrays import stand_in
 from lazyad.graph.devices import not_on_host
 from lazyad.graph.handles import ArrayNode, CachedNode, UnknownShapeError, extends
-from lazyad.graph.ledger import ledger
+from lazyad.graph.ledger import placeholder_sources
 from lazyad.graph.operators import Broadcasted, Method
 from lazyad.graph.record import apply, read, unpack
 from lazyad.graph.sweep import whole
@@ -49,7 +49,7 @@ def _full_name(function: Any) -> str:
 
 def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Run a NumPy function that has a node among its arguments."""
-    if ledger.placeholders and has_open_node((args, kwargs)):
+    if placeholder_sources.bits and has_open_node((args, kwargs)):
         return _on_open_nodes(function, args, kwargs)
     if "out" in kwargs:
         rest = {key: value for key, value in kwargs.items() if key != "out"}
@@ -73,15 +73,15 @@ def _on_open_nodes(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     if "out" in kwargs or function in _WRITERS:
         raise no_open_writes()
     if function in (np.shape, np.size):
-        twins = args[0].node.open.twins
-        found = {function(stand_in(twin.shape, bool), *args[1:], **kwargs) for twin in twins}
+        trials = args[0].node.open.trials
+        found = {function(stand_in(trial.shape, bool), *args[1:], **kwargs) for trial in trials}
         if len(found) == 1 and args[0].shape is not None:
             return found.pop()
         if function is np.shape:
             return deferred(function, args, kwargs, lambda a: np.array(np.shape(a)))
     elif function in (np.ndim, np.result_type, np.iscomplexobj, np.isrealobj):
-        twins = map_arrays(lambda x: stand_in((1,) * x.ndim, x.dtype), tuple(args))
-        return function(*twins)
+        trials = map_arrays(lambda x: stand_in((1,) * x.ndim, x.dtype), tuple(args))
+        return function(*trials)
     return deferred(function, args, kwargs, partial(_on_nodes_or_arrays, function))
 
 
@@ -216,7 +216,7 @@ def _call_ufunc_method(
     ufunc: Any, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     function = getattr(ufunc, method)
-    if ledger.placeholders and method != "at" and has_open_node((inputs, kwargs)):
+    if placeholder_sources.bits and method != "at" and has_open_node((inputs, kwargs)):
         return deferred(function, inputs, kwargs)
     if "out" in kwargs:
         rest = {key: value for key, value in kwargs.items() if key != "out"}

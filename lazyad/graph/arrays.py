@@ -6,8 +6,7 @@ import numpy as np
 from numpy import array, asarray, ndarray
 
 from lazyad.errors import UnsupportedError, located
-from lazyad.graph.devices import OnDevice, device_of, on_host
-from lazyad.graph.ledger import ledger
+from lazyad.graph.devices import OnDevice, device_of, devices_seen, on_host
 
 Shape = tuple[int, ...]
 PYTHON_NUMBERS = frozenset({float, int, bool, complex})
@@ -80,7 +79,7 @@ def detached(value: Any) -> Any:
         return tuple(map(detached, value))
     if isinstance(value, ndarray):
         return array(value)
-    if ledger.has_devices and device_of(value):
+    if devices_seen.any and device_of(value):
         return as_numeric(value, copy=True).array
     return value
 

@@ -11,7 +11,7 @@ from lazyad.graph import guards
 from lazyad.graph.arrays import copied, type_name
 from lazyad.graph.debugging import checked
 from lazyad.graph.devices import OnDevice
-from lazyad.graph.leaves import notice_writes
+from lazyad.graph.leaves import exposure, notice_writes
 from lazyad.graph.ledger import ledger, tick
 from lazyad.graph.nodes import Node, ancestors, describe
 from lazyad.graph.state import local
@@ -70,10 +70,14 @@ def run_partial(node: Node, values: list[Any]) -> Any:
     forward, base = forward_of(node), node.inputs[0]
     if not node.operator.in_place:
         output = forward(*values, **node.params)
-        return copied(output) if base.spare and type(output) in (ndarray, OnDevice) else output
+        return (
+            copied(output) if base.is_donatable and type(output) in (ndarray, OnDevice) else output
+        )
     # A constant cannot be computed again, so it gives up its buffer only to another constant.
-    if not (base.spare and (base.sources or not node.sources) and base.device is node.device):
-        base.spare = False
+    if not (
+        base.is_donatable and (base.sources or not node.sources) and base.device is node.device
+    ):
+        base.is_donatable = False
         return forward(_to_change(node, values[0]), *values[1:], **node.params)
     output = forward(*values, **node.params)
     base.output = None
@@ -131,7 +135,7 @@ def may_be_stale(node: Node) -> bool:
 
 def state_of(node: Node) -> str:
     """Return "empty", "stale", or "" for a fresh node."""
-    if node.sources & ledger.exposed:
+    if node.sources & exposure.bits:
         notice_writes(node.sources)
     if not node.computed:
         return "empty"
@@ -142,7 +146,7 @@ def state_of(node: Node) -> str:
 
 def refresh(node: Node) -> None:
     """Bring one node up to date, visiting as little of its graph as possible."""
-    if node.sources & ledger.exposed:
+    if node.sources & exposure.bits:
         notice_writes(node.sources)
     if not may_be_stale(node):
         node.checked = tick()
@@ -158,7 +162,7 @@ def _needs_visit(node: Node) -> bool:
 
 def refresh_all(root: Node) -> list[Node]:
     """Bring a whole graph up to date, also what a compiled replay skipped, and list its nodes."""
-    if root.sources & ledger.exposed:
+    if root.sources & exposure.bits:
         notice_writes(root.sources)
     order = ancestors([root], lambda node: node.sources)
     recompute_stale(order)
@@ -204,5 +208,5 @@ def _output_in(run: Run, wanted: Node) -> Any:
         values = [known.get(parent, parent.output) for parent in node.inputs]
         known[node] = evaluate(node, values)
         if node.computed < run.moment and node.checked <= run.moment:
-            node.output, node.computed, node.spare = known[node], run.moment, False
+            node.output, node.computed, node.is_donatable = known[node], run.moment, False
     return known[wanted]

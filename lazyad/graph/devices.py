@@ -9,6 +9,14 @@ from lazyad.errors import ConversionError, DeviceError, UnsupportedError, locate
 from lazyad.graph.ledger import ledger
 
 
+class _Seen:
+    #: Until some array has lived off the host, no call needs to ask where it runs.
+    any = False
+
+
+devices_seen = _Seen()
+
+
 class Device:
     """A place where arrays live. There is one instance for each, and None stands for the host."""
 
@@ -57,7 +65,7 @@ class OnDevice:
         self.shape, self.dtype = tuple(array.shape), device.dtype_of(array)
         #: NumPy would give a scalar here, where a device has only 0-d arrays.
         self.is_scalar = is_scalar and not self.shape
-        ledger.has_devices = ledger.takes_detours = True
+        devices_seen.any = ledger.takes_detours = True
 
     def copy(self) -> "OnDevice":
         return OnDevice(self.device, self.device.place(self, copy=True), is_scalar=self.is_scalar)

@@ -6,7 +6,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from lazyad.errors import GuardError, Location, located
 from lazyad.graph.arrays import same_bits
-from lazyad.graph.ledger import ledger
+from lazyad.graph.ledger import ledger, random_sources
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Method
 from lazyad.graph.state import local
@@ -50,9 +50,9 @@ def enforce(node: Node, *, outside_too: bool) -> None:
     node.is_guard = True
     if scope := local.state.scope:
         scope.guards = (node,)
-    if outside_too and not (scope and scope.sealed):
+    if outside_too and not (scope and scope.is_staging):
         with ledger.lock:
-            if node.sources & ledger.draws:
+            if node.sources & random_sources.bits:
                 _on_draws.difference_update(node.guards)
                 _on_draws.add(node)
                 for bit, leaf in random_leaves.items():
@@ -72,7 +72,7 @@ def release(bit: int) -> None:
             seen.update(node.guards)
         else:
             kept.append(node)
-    _on_draws.update(node for node in kept if node.sources & ledger.draws)
+    _on_draws.update(node for node in kept if node.sources & random_sources.bits)
     _keep(kept)
 
 

@@ -11,7 +11,7 @@ from lazyad.errors import EmptyNodeError, GradientMismatchError, UnsupportedErro
 from lazyad.graph.arrays import AbstractNode, Shape, as_numeric, detached, type_name
 from lazyad.graph.cache import cached_output, refresh
 from lazyad.graph.devices import OnDevice, on_host
-from lazyad.graph.nodes import Node, ancestors, leaf
+from lazyad.graph.nodes import Node, ancestors, leaf, number_type
 
 
 class UnknownShapeError(EmptyNodeError):
@@ -56,7 +56,7 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
         node = self.node
         if node.dtype is not None:
             return node.dtype
-        return node.open.twins[0].dtype if node.open and node.open.twins else _unknown_shape(node)
+        return node.open.trials[0].dtype if node.open and node.open.trials else _unknown_shape(node)
 
     @property
     def device(self) -> str:
@@ -140,13 +140,38 @@ class CachedNode(ArrayNode):
     __slots__ = ()
 
 
-class PythonFloat(CachedNode):
-    """A traced Python float, which adapts to the dtype of the array that it meets."""
+class PythonNumber(CachedNode):
+    """A traced Python number, which adapts to the dtype of the array that it meets."""
 
+    __slots__ = ()
+
+
+class PythonFloat(PythonNumber):
     __slots__ = ()
 
     # So that isinstance(x, float) takes the same branch whether or not x is traced.
     __class__ = float  # type: ignore[assignment]
+
+
+class PythonComplex(PythonNumber):
+    __slots__ = ()
+
+
+class PythonInt(PythonNumber):
+    __slots__ = ()
+
+
+class PythonBool(PythonInt):
+    __slots__ = ()
+
+
+#: By the type of number: the class of the array that stands for it.
+NUMBER_CLASSES: dict[Any, type[CachedNode]] = {
+    float: PythonFloat,
+    complex: PythonComplex,
+    int: PythonInt,
+    bool: PythonBool,
+}
 
 
 def require_inexact(dtype: Any, what: str, alternative: str) -> None:
@@ -200,7 +225,7 @@ def extends(target: type) -> Callable[[type], None]:
 
 def wrap(node: Node) -> Any:
     """Return a new array that points at `node`."""
-    handle = PythonFloat() if type(node.output) is float else CachedNode()
+    handle = CachedNode() if node.shape else NUMBER_CLASSES.get(number_type(node), CachedNode)()
     handle.node, handle.layout = node, None
     return handle
 
@@ -208,7 +233,7 @@ def wrap(node: Node) -> Any:
 def is_scalar(node: Node) -> bool:
     """Tell whether NumPy gives an immutable scalar here, and not a 0-d array."""
     if node.open:
-        return bool(node.open.twins) and is_scalar(node.open.twins[0])
+        return bool(node.open.trials) and is_scalar(node.open.trials[0])
     if node.output is None and node.shape == ():
         return not (
             node.operator is None

@@ -5,9 +5,11 @@ from typing import Any
 
 from lazyad.graph import guards
 from lazyad.graph.arrays import as_numeric, detached, same_bits
-from lazyad.graph.ledger import ledger
+from lazyad.graph.ledger import SourceSet, ledger
 from lazyad.graph.nodes import Node
 
+#: The leaves whose `.value` is in the user's hands.
+exposure = SourceSet()
 # The graph only ever reads a snapshot. These are the writable copies that users were given.
 _exposed: weakref.WeakKeyDictionary[Node, Any] = weakref.WeakKeyDictionary()
 
@@ -17,14 +19,14 @@ def expose(leaf: Node) -> Any:
     with ledger.lock:
         if leaf not in _exposed:
             _exposed[leaf] = detached(leaf.output)
-            ledger.exposed |= leaf.sources
+            exposure.bits |= leaf.sources
         return _exposed[leaf]
 
 
 def assign(leaf: Node, snapshot: Any, given: Any = None) -> None:
     """Give a leaf a new value. If `given` is its writable value, that stays connected."""
     with ledger.lock:
-        if leaf.sources & ledger.exposed and _exposed.get(leaf) is not given:
+        if leaf.sources & exposure.bits and _exposed.get(leaf) is not given:
             _exposed.pop(leaf, None)
         leaf.output = snapshot
         leaf.computed = leaf.checked = ledger.note_change(leaf.sources)
@@ -39,7 +41,7 @@ def notice_writes(sources: int) -> None:
         for leaf in list(_exposed):
             if not leaf.sources & sources or _compare(leaf):
                 still_exposed |= leaf.sources
-        ledger.exposed = still_exposed
+        exposure.bits = still_exposed
 
 
 def _compare(leaf: Node) -> bool:

@@ -23,16 +23,11 @@ tick = itertools.count(1).__next__
 class Ledger:
     __slots__ = (
         "changed_at",
-        "draws",
-        "exposed",
         "guarded",
-        "has_devices",
         "in_use",
         "last_change",
         "live",
         "lock",
-        "placeholders",
-        "rules",
         "takes_detours",
     )
 
@@ -44,17 +39,9 @@ class Ledger:
         self.changed_at: dict[int, int] = {}
         #: All bits but those of transforms that have returned.
         self.live = -1
-        #: Leaves whose `.value` is in the user's hands.
-        self.exposed = 0
         #: Leaves on which a Python read outside any scope is in force.
         self.guarded = 0
-        #: Goes up when a user registers a rule, which outdates compiled gradients.
-        self.rules = 0
-        #: Placeholders, and leaves that hold a random draw.
-        self.placeholders = self.draws = 0
-        #: Until some array has lived off the host, no call needs to ask where it runs.
-        self.has_devices = False
-        #: That, or debug_nans, has been used, so calls cannot take the shortest path.
+        #: A device, or debug_nans, has been used, so calls cannot take the shortest path.
         self.takes_detours = False
 
     def note_change(self, bit: int) -> int:
@@ -71,7 +58,17 @@ class Ledger:
         return False
 
 
+class SourceSet:
+    """Some of the sources, as bits."""
+
+    __slots__ = ("bits",)
+
+    def __init__(self) -> None:
+        self.bits = 0
+
+
 ledger = Ledger()
+placeholder_sources, random_sources = SourceSet(), SourceSet()
 _free_bits: list[int] = []
 _new_positions = itertools.count(2)
 
@@ -102,6 +99,6 @@ class Source:
         if self.bit != _SHARED_BIT:
             with ledger.lock:
                 ledger.in_use -= 1
-                ledger.placeholders &= ~self.bit
-                ledger.draws &= ~self.bit
+                placeholder_sources.bits &= ~self.bit
+                random_sources.bits &= ~self.bit
                 heapq.heappush(_free_bits, self.bit)

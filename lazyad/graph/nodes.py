@@ -20,9 +20,9 @@ by_serial = attrgetter("serial")
 class Open:
     """What is known of a node that has no shape until a placeholder is fed (see symbols.py)."""
 
-    def __init__(self, expand: Any, twins: tuple["Node", ...]) -> None:
-        self.expand, self.twins = expand, twins
-        shapes = [twin.shape for twin in twins]
+    def __init__(self, expand: Any, trials: tuple["Node", ...]) -> None:
+        self.expand, self.trials = expand, trials
+        shapes = [trial.shape for trial in trials]
         is_known = len(set(map(len, shapes))) == 1
         #: With None for an open size.
         self.shape: Any = (
@@ -45,13 +45,13 @@ class Node(AbstractNode):
         "guards",
         "handle",
         "inputs",
+        "is_donatable",
         "operator",
         "output",
         "params",
         "serial",
         "shape",
         "sources",
-        "spare",
     )
 
     operator: Any
@@ -73,7 +73,7 @@ class Node(AbstractNode):
     computed: int
     checked: int
     #: Nothing needs the buffer of this write's result, so the next write may reuse it.
-    spare: bool
+    is_donatable: bool
     #: A weak reference to the array that the user was given.
     handle: Any
 
@@ -101,7 +101,7 @@ class Node(AbstractNode):
     #: It was recorded under `checkpoint`, so its cache is dropped whenever it has been used.
     is_transient = False
     #: For a constant: what is computed from it stays a node even outside a scope.
-    stays = False
+    keeps_node = False
     #: What repeated calls of `forward` and `backward` on this node have prepared.
     replay: Any = None
     visited = 0
@@ -124,6 +124,18 @@ def describe(output: Any) -> tuple[Any, Any]:
 _PYTHON_DTYPES = {kind: np.dtype(kind) for kind in PYTHON_NUMBERS}
 
 
+_NUMBER_TYPES = {dtype.kind: kind for kind, dtype in _PYTHON_DTYPES.items()}
+
+
+def number_type(node: Node) -> type | None:
+    """Return the type of a node that is a Python number, which NumPy treats as weakly typed."""
+    while node.output is None and node.inputs and node.operator.family == "identity":
+        node = node.inputs[0]
+    if node.output is None and node.inputs and node.operator.family == "python":
+        return _NUMBER_TYPES[node.dtype.kind]
+    return type(node.output) if type(node.output) in PYTHON_NUMBERS else None
+
+
 def leaf(output: Any, source: Source | None = None, active: int = 0) -> Node:
     """Make a node that holds `output`, which nobody may change afterwards."""
     node = Node()
@@ -138,7 +150,7 @@ def leaf(output: Any, source: Source | None = None, active: int = 0) -> Node:
         if type(output) is OnDevice:
             node.device = output.device
     node.active = active
-    node.spare = False
+    node.is_donatable = False
     node.serial = node.computed = node.checked = tick()
     if source is None:
         node.sources = 0

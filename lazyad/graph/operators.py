@@ -1,6 +1,6 @@
 """Operators: a function, a trait that says how it is applied, and its gradient rules."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from functools import cached_property
 from types import FunctionType
 from typing import Any, Self, cast
@@ -15,6 +15,14 @@ from lazyad.graph.state import local
 Rule = Callable[..., Any]
 
 _instances: WeakValueDictionary[tuple[type, Any], Any] = WeakValueDictionary()
+
+
+class _UserRules:
+    #: Goes up when a user registers a rule, which outdates compiled gradients.
+    version = 0
+
+
+user_rules = _UserRules()
 
 
 class Operator:
@@ -37,6 +45,17 @@ class Operator:
     ufunc: Any = None
     #: Records a call in place of `apply`, for a rule that spans the nodes before it too.
     pattern: Callable[..., Any] | None = None
+    #: For each rule, the operands whose values it reads: 0 is the output, and 1 the first input.
+    #: None if any rule may read any of them. Every rule may read shapes and dtypes.
+    reads: Sequence[Container[int]] | None = None
+    #: Given the input nodes and the settings: whether some values of that form make it raise.
+    can_raise: Callable[..., bool] | None = None
+    #: `(tangents, output, *args, **kwargs)` gives the output's tangent; a zero tangent is None.
+    tangent_rule: Rule | None = None
+    #: `(wanted, grad, output, *args, **kwargs)` gives the gradients of the wanted inputs at once.
+    region_rule: Rule | None = None
+    #: `(is_batched, size, *args, **kwargs)` applies it to batches that lie along the first axis.
+    batch_rule: Rule | None = None
     differentiable = True
     #: It is one of lazyad's primitives, so its output needs no checking.
     trusted = False

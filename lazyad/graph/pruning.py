@@ -43,7 +43,7 @@ def _parameters_read(code: Any) -> list[bool]:
 def is_read(node: Node, operand: int) -> bool:
     """Tell whether a node's gradient needs its output (0) or one of its inputs (from 1)."""
     operator = node.operator
-    if not operator.own_rules:
+    if not operator.own_rules or operator.region_rule:
         return True
     if operator.partial and operand < 2:
         return False
@@ -57,7 +57,7 @@ def is_read(node: Node, operand: int) -> bool:
 
 def prune(scope: Scope, node: Node) -> None:
     """Take note of a new node. A trace for the compiler runs no rule on its caches."""
-    watched, is_differentiated = scope.watched, node.active and not scope.sealed
+    watched, is_differentiated = scope.watched, node.active and not scope.is_staging
     if is_differentiated:
         for operand, parent in enumerate(node.inputs, 1):
             if parent in watched and is_read(node, operand):

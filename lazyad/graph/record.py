@@ -14,18 +14,19 @@ from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric, detached
 from lazyad.graph.cache import forward_of, refresh, run_partial
 from lazyad.graph.devices import on_host
 from lazyad.graph.errstate import errors_are_raised
-from lazyad.graph.handles import ArrayNode, CachedNode, PythonFloat, wrap
-from lazyad.graph.ledger import ledger, tick
-from lazyad.graph.nodes import NO_PARAMS, Node, describe, leaf
+from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, CachedNode, wrap
+from lazyad.graph.leaves import exposure
+from lazyad.graph.ledger import ledger, placeholder_sources, tick
+from lazyad.graph.nodes import NO_PARAMS, Node, describe, leaf, number_type
+from lazyad.graph.open_shapes import record_whole
 from lazyad.graph.operators import Method, Operator
 from lazyad.graph.pruning import LARGE, prune
 from lazyad.graph.state import Scope, local
-from lazyad.graph.symbols import record_whole
 
 Binary = Callable[[Any, Any], Any]
 _EXACT_DTYPES = frozenset(type(dtype(letter)) for letter in "?bBhHiIlLqQ")
 _CACHED_NUMBERS = frozenset({float, int})
-_stays = attrgetter("stays")
+_keeps_node = attrgetter("keeps_node")
 _number = lru_cache(maxsize=1024, typed=True)(leaf)
 
 
@@ -42,8 +43,8 @@ def capture(data: Any) -> Node:
 def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = NO_PARAMS) -> Any:
     """Record a call, compute it unless that is put off, and return the result as an array."""
     state = local.state
-    scope, exposed = state.scope, ledger.exposed
-    ready = not state.lazy or (operator.infer is None and scope and scope.sealed)
+    scope, exposed = state.scope, exposure.bits
+    ready = not state.lazy or (operator.infer is None and scope and scope.is_staging)
     inputs: list[Node] = []
     values = []
     sources = active = 0
@@ -52,14 +53,14 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
             parent = arg.node
             sources |= parent.sources
             active |= parent.active
-            if parent.spare and (inputs or not operator.partial):
-                parent.spare = False
+            if parent.is_donatable and (inputs or not operator.partial):
+                parent.is_donatable = False
             if (
                 parent.checked < ledger.last_change
                 or parent.output is None
                 or (exposed and parent.sources & exposed)
             ):
-                if ready and (parent.computed or (scope and scope.sealed)):
+                if ready and (parent.computed or (scope and scope.is_staging)):
                     refresh(parent)
                 elif parent.sources:
                     ready = False
@@ -73,9 +74,9 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     node.inputs = tuple(inputs)
     node.params = params
     node.guards = ()
-    node.spare = operator.in_place
+    node.is_donatable = operator.in_place
     node.sources = sources = sources & ledger.live
-    if sources and (ledger.guarded or (scope is not None and (scope.guards or scope.sealed))):
+    if sources and (ledger.guarded or (scope is not None and (scope.guards or scope.is_staging))):
         _bind(node, scope)
     forward = _placed(node, scope) if ledger.takes_detours else operator.forward
 
@@ -83,7 +84,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
         try:
             if not params:
                 output = forward(*values)
-            elif operator.partial and (operator.in_place or inputs[0].spare):
+            elif operator.partial and (operator.in_place or inputs[0].is_donatable):
                 output = run_partial(node, values)
             else:
                 output = forward(*values, **params)
@@ -97,7 +98,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
             node.shape, node.dtype = describe(output)
         node.output = output
         node.serial = node.computed = node.checked = tick()
-    elif ledger.placeholders and any(parent.open for parent in inputs):
+    elif placeholder_sources.bits and any(parent.open for parent in inputs):
         return record_whole(operator, partial(_again, operator, params), inputs, params)
     else:
         output = node.output = None
@@ -109,8 +110,8 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     if not sources:
         if node.device is not None:
             pass  # on a device a constant stays a node, so that only primitives meet its array
-        elif any(map(_stays, inputs)) and type(output) not in PYTHON_NUMBERS:
-            node.stays = True
+        elif any(map(_keeps_node, inputs)) and type(output) not in PYTHON_NUMBERS:
+            node.keeps_node = True
         elif isinstance(output, generic) or type(output) in PYTHON_NUMBERS:
             return output
         elif scope is None and not (operator.partial or operator.family == "view"):
@@ -118,12 +119,17 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
         node.operator, node.inputs, node.params, active = None, (), NO_PARAMS, 0
     elif not operator.trusted:
         node.location = user_location()
+    if operator.can_raise and scope and sources and operator.can_raise(*inputs, **params):
+        scope.effects.append(node)
     if operator.differentiable and type(node.dtype) not in _EXACT_DTYPES:
         node.active = active & state.allowed & ledger.live
     else:
         node.active = 0
 
-    handle = PythonFloat() if type(output) is float else CachedNode()
+    if node.shape or isinstance(output, generic):
+        handle = CachedNode()
+    else:
+        handle = NUMBER_CLASSES.get(number_type(node), CachedNode)()
     handle.node = node
     handle.layout = None
     node.handle = ref(handle)
@@ -161,9 +167,9 @@ def binary_method(
             or ledger.takes_detours
             or first.output is None
             or second.output is None
-            or (scope is not None and (scope.guards or scope.sealed))
+            or (scope is not None and (scope.guards or scope.is_staging))
             or not (sources := (first.sources | second.sources) & live)
-            or sources & (ledger.exposed | ledger.guarded)
+            or sources & (exposure.bits | ledger.guarded)
             or (first.checked < ledger.last_change and first.sources)
             or (second.checked < ledger.last_change and second.sources)
         ):
@@ -180,7 +186,7 @@ def binary_method(
             raise
         node.shape, node.dtype = output.shape, output.dtype
         node.guards, node.sources = (), sources
-        node.spare = first.spare = second.spare = False
+        node.is_donatable = first.is_donatable = second.is_donatable = False
         node.serial = node.computed = node.checked = tick()
         node.active = (first.active | second.active) & state.allowed & live
         handle = CachedNode()
@@ -214,9 +220,9 @@ def _placed(node: Node, scope: Scope | None) -> Any:
         for parent in node.inputs:
             # Under jit, a plain argument is a node too.
             is_node = parent.active or (
-                parent.sources & ledger.live and not (scope and scope.sealed)
+                parent.sources & ledger.live and not (scope and scope.is_staging)
             )
-            is_node = is_node and (parent.computed or not parent.sources & ledger.placeholders)
+            is_node = is_node and (parent.computed or not parent.sources & placeholder_sources.bits)
             is_elsewhere = parent.device is not device and (parent.device or is_node)
             if is_elsewhere and type(parent.output) is not float:
                 raise _on_two_devices(node, parent)
@@ -235,12 +241,12 @@ def _on_two_devices(node: Node, parent: Node) -> DeviceError:
 
 def _bind(node: Node, scope: Scope | None) -> None:
     """Put a new node under the guards that are in force."""
-    if scope is None or not scope.sealed:
+    if scope is None or not scope.is_staging:
         node.guards = guards.binding(node.sources) if node.sources & ledger.guarded else ()
     else:
-        if not scope.room:
+        if not scope.nodes_left:
             scope.when_full(scope)
-        scope.room -= 1
+        scope.nodes_left -= 1
         if errors_are_raised():
             scope.obstacle = "it asks np.errstate for exceptions, which only NumPy can raise"
     if scope is not None:
@@ -267,11 +273,16 @@ def read(array: Any, *, outside_too: bool = False, in_place: bool = False) -> An
         return array
     node = array.node
     refresh(node)
-    node.spare = False
+    node.is_donatable = False
     if node.sources & ledger.live and (outside_too or local.state.scope):
         params = {"expected": detached(on_host(node.output)), "location": user_location()}
         guards.enforce(apply(guards.GUARD, (array,), params).node, outside_too=outside_too)
     return node.output if in_place or node.device is None else on_host(node.output)
+
+
+def plain(result: Any) -> Any:
+    """Return a node's value for the caller to keep, and anything else as it is."""
+    return detached(read(result, in_place=True)) if isinstance(result, ArrayNode) else result
 
 
 def _guard_failure(node: Node) -> None:

@@ -12,24 +12,27 @@ class Scope:
 
     __slots__ = (
         "draws",
+        "effects",
         "guards",
+        "is_staging",
         "level",
+        "nodes_left",
         "obstacle",
         "packages",
         "prunes",
-        "room",
-        "sealed",
         "watched",
         "when_full",
     )
 
-    def __init__(self, *, sealed: bool = False, prunes: bool = False) -> None:
+    def __init__(self, *, is_staging: bool = False, prunes: bool = False) -> None:
         #: The latest guard, which leads back to the earlier ones.
         self.guards: tuple[Any, ...] = ()
+        #: The calls that may raise, which count even if nothing uses their results.
+        self.effects: list[Any] = []
         #: What is recorded is for the compiler, and shares no guards with the graphs outside.
-        self.sealed = sealed
-        #: How many more nodes a sealed scope may record, and what to call after that.
-        self.room: float = inf
+        self.is_staging = is_staging
+        #: How many more nodes a staging scope may record, and what to call after that.
+        self.nodes_left: float = inf
         self.when_full: Any = None
         #: In a trace: the source of its inputs, and each random leaf with its generator's states.
         self.level: Any = None

@@ -22,7 +22,7 @@ from lazyad.graph.arrays import (
 )
 from lazyad.graph.cache import restore
 from lazyad.graph.debugging import check_gradient
-from lazyad.graph.devices import OnDevice
+from lazyad.graph.devices import OnDevice, devices_seen
 from lazyad.graph.gradients import Structured, fit, passed_on, zeros_for
 from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, wrap
 from lazyad.graph.ledger import Source, ledger
@@ -78,7 +78,7 @@ class _Sweep:
         self.is_committed = False
         for root, seed in seeds.items():
             if root.active & level:
-                seed = conjugated(moved(seed, root.device) if ledger.has_devices else seed)
+                seed = conjugated(moved(seed, root.device) if devices_seen.any else seed)
                 seed = wrap(capture(seed)) if on_nodes and _is_plain(seed) else seed
                 self.waiting[-root.serial] = root, seed, False
 
@@ -90,7 +90,7 @@ class _Sweep:
 
     def run(self, stop_at: Container[Node], keep: Any, *, is_plain: bool) -> None:
         level, on_nodes, waiting, results = self.level, self.on_nodes, self.waiting, self.results
-        twins = Twins() if on_nodes and (scope := local.state.scope) and scope.sealed else None
+        twins = Twins() if on_nodes and (scope := local.state.scope) and scope.is_staging else None
         queue, takes_detours = sorted(waiting), ledger.takes_detours
         while queue:
             node, grad, grad_owned = waiting.pop(heappop(queue))
@@ -175,7 +175,7 @@ def _cached(node: Node) -> list[Any]:
                 restore(item)
             is_missing = item.output is None and type(item.shape) is tuple
             values[k] = stand_in(item.shape, item.dtype) if is_missing else item.output
-    return list(map(_as_constant, values)) if ledger.has_devices else values
+    return list(map(_as_constant, values)) if devices_seen.any else values
 
 
 def _on_the_way(part: Any, node: Node, position: int) -> Any:
@@ -249,8 +249,11 @@ def input_gradients(
     """Run a node's rules for the wanted inputs, and check them if they are a user's."""
     operator = node.operator
     if operator.own_rules:
-        if operator.joint_rule is not None:
-            parts: Sequence[Any] = operator.joint_rule(grad, output, *values, **node.params)
+        rule = operator.joint_rule
+        if operator.region_rule is not None:
+            rule = partial(operator.region_rule, wanted)
+        if rule is not None:
+            parts: Sequence[Any] = rule(grad, output, *values, **node.params)
             return parts
         rules = zip(wanted, operator.rules, strict=False)
         return [r(grad, output, *values, **node.params) if w and r else None for w, r in rules]

@@ -22,7 +22,7 @@ def _in_scope(function: Callable[..., Any]) -> Callable[..., Any]:
         with modes(scope=local.state.scope or Scope()):
             result = function(*args, **kwargs)
         if isinstance(result, ArrayNode) and not result.node.sources:
-            result.node.stays = True
+            result.node.keeps_node = True
         return result
 
     return construct

@@ -3,6 +3,7 @@
 from lazyad.ops import (
     arithmetic,
     arranging,
+    control,
     creation,
     einsum,
     factorisations,
@@ -23,6 +24,7 @@ from lazyad.ops import (
 __all__ = [
     "arithmetic",
     "arranging",
+    "control",
     "creation",
     "einsum",
     "factorisations",

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from lazyad.errors import MissingRuleError, UnsupportedError, located
-from lazyad.graph.arrays import PYTHON_NUMBERS, Shape, stand_in
-from lazyad.graph.nodes import Node
+from lazyad.graph.arrays import Shape, stand_in
+from lazyad.graph.nodes import Node, number_type
 from lazyad.graph.operators import Broadcasted, Method, Operator, Rule
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -63,7 +63,7 @@ def primitive(
     operator = trait(function)
     operator.forward, operator.family, operator.infer = function, family, infer
     operator.rules, operator.trusted, operator.own_rules = rules, True, True
-    operator.differentiable = bool(rules) or "joint_rule" in fields
+    operator.differentiable = bool(rules or fields.keys() & {"joint_rule", "region_rule"})
     for name, setting in fields.items():
         setattr(operator, name, setting)
     PRIMITIVES.append(operator)
@@ -75,7 +75,7 @@ def broadcasting(function: Callable[..., Any], *rules: Rule | None, **fields: An
 
     def infer(*inputs: Node, **params: Any) -> tuple[Shape, Any]:
         probes = [
-            node.output if type(node.output) in PYTHON_NUMBERS else np.ones(1, node.dtype)
+            np.ones(1, node.dtype) if (kind := number_type(node)) is None else kind(1)
             for node in inputs
         ]
         with np.errstate(all="ignore"):

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lazyad.graph.handles import ArrayNode
-from lazyad.graph.ledger import ledger
+from lazyad.graph.ledger import placeholder_sources
+from lazyad.graph.open_shapes import record_whole
 from lazyad.graph.operators import Method
 from lazyad.graph.state import local
-from lazyad.graph.symbols import record_whole
 from lazyad.ops.aliasing import node_of
 from lazyad.ops.gradient_free import arrays_in, with_arrays
 
@@ -23,7 +23,9 @@ def has_open_node(data: Any) -> bool:
 def awaits_a_feed(data: Any) -> bool:
     if local.state.is_trial:  # the call that is being tried has been put off already
         return False
-    return any(node.sources & ledger.placeholders and not node.computed for node in _nodes_in(data))
+    return any(
+        node.sources & placeholder_sources.bits and not node.computed for node in _nodes_in(data)
+    )
 
 
 def deferred(

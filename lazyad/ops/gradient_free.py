@@ -64,7 +64,7 @@ def _is_numeric(value: Any, kind: Any = ndarray | generic) -> bool:
 def _fresh_output(array: Any) -> Any:
     if isinstance(array, ArrayNode):
         refresh(array.node)
-        array.node.spare = False
+        array.node.is_donatable = False
         array = array.node.output
     return read_only(array)
 

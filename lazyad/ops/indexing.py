@@ -75,7 +75,7 @@ def _writable(array: Any, target: Node, owned: bool) -> Any:
     if array is None:
         return zeros_for(target)
     if isinstance(array, ArrayNode):
-        array.node.spare &= owned
+        array.node.is_donatable &= owned
         return array
     return array if owned and type(array) is ndarray else np.array(array)
 
@@ -137,6 +137,10 @@ def _infer_write(x: Node, value: Node, *arrays: Node, index: Index) -> tuple[Sha
     return x.shape, x.dtype
 
 
+def _has_computed_index(first: int) -> Callable[..., bool]:
+    return lambda *inputs, index: any(array.sources for array in inputs[first:])
+
+
 def _write(function: Callable[..., Any], *rules: Any, **fields: Any) -> Any:
     return primitive(
         function,
@@ -146,6 +150,7 @@ def _write(function: Callable[..., Any], *rules: Any, **fields: Any) -> Any:
         partial=True,
         in_place=True,
         gives_array=True,
+        can_raise=_has_computed_index(2),
         **fields,
     )
 
@@ -156,6 +161,7 @@ GETITEM = primitive(
     by_running(_get),
     lambda g, y, x, *arrays, index: Scattered(g, arrays, index),
     forward=_get,
+    can_raise=_has_computed_index(1),
     partial=True,
 )
 SETITEM = _write(

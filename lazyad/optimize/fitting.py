@@ -10,11 +10,11 @@ import scipy.optimize
 from array_api_compat import is_dask_array
 from tqdm.auto import tqdm
 
+from lazyad.graph.trees import flatten
 from lazyad.optimize.vectors import Layout, flattened, with_arrays
 from lazyad.transforms.grad import grad, value_and_grad
 from lazyad.transforms.jacobian import hessian, jacobian
 from lazyad.transforms.jit import jit
-from lazyad.transforms.trees import flatten
 
 Function = Callable[..., Any]
 _WITHOUT_GRADIENT = {"nelder-mead", "powell", "cobyla", "cobyqa"}

@@ -8,10 +8,10 @@ import numpy as np
 from scipy.optimize import Bounds
 
 from lazyad.graph.arrays import as_numeric
+from lazyad.graph.trees import Outline, children_of, container, flatten, unflatten
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.joining import pieces_of
-from lazyad.replay import value
-from lazyad.transforms.trees import Outline, children_of, container, flatten, unflatten
+from lazyad.replay.graphs import value
 
 
 def with_arrays(tree: Any) -> Any:

@@ -10,8 +10,8 @@ from numpy import generic, ndarray
 
 from lazyad.graph.arrays import as_numeric, type_name
 from lazyad.graph.devices import device_of
+from lazyad.graph.trees import flatten, unflatten
 from lazyad.transforms.contents import is_table
-from lazyad.transforms.trees import flatten, unflatten
 
 IMMUTABLE = (int, float, complex, str, bytes, np.dtype, type, slice, range)
 

@@ -12,7 +12,6 @@ from lazyad.graph.arrays import as_numeric, detached
 from lazyad.graph.devices import OnDevice, device_of
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.nodes import Node, ancestors
-from lazyad.graph.record import read
 from lazyad.ops.aliasing import ReadOnlyError, layout_of
 
 ARRAY_TYPES = frozenset({ndarray, np.memmap})
@@ -26,7 +25,7 @@ def as_value(data: Any) -> Any:
     return as_numeric(data, copy=False)
 
 
-class Loans(list[tuple[Any, ArrayNode, Node]]):
+class BorrowedArrays(list[tuple[Any, ArrayNode, Node]]):
     """The arrays that a call was given, and the nodes that stand for them."""
 
     def add(self, given: Any, array: Any) -> Any:
@@ -80,8 +79,3 @@ class Loans(list[tuple[Any, ArrayNode, Node]]):
                     node.output = output.copy()
             elif type(output) is ndarray and any(np.may_share_memory(output, a) for a in lent):
                 node.output = detached(output)
-
-
-def plain(result: Any) -> Any:
-    """Return a node's value for the caller to keep, and anything else as it is."""
-    return detached(read(result, in_place=True)) if isinstance(result, ArrayNode) else result

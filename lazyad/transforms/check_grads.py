@@ -9,10 +9,11 @@ from lazyad.dispatch.scope import around
 from lazyad.errors import GradientMismatchError
 from lazyad.graph.devices import device_of, on_host
 from lazyad.graph.handles import require_inexact
+from lazyad.graph.record import plain
 from lazyad.graph.transfers import moved
-from lazyad.transforms.borrowing import as_value, plain
+from lazyad.graph.trees import flatten, unflatten
+from lazyad.transforms.borrowing import as_value
 from lazyad.transforms.grad import grad, value_and_grad
-from lazyad.transforms.trees import flatten, unflatten
 
 Function = Callable[..., Any]
 

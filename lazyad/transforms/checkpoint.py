@@ -9,8 +9,8 @@ from lazyad.graph.handles import ArrayNode
 from lazyad.graph.ledger import tick
 from lazyad.graph.nodes import ancestors
 from lazyad.graph.state import local
+from lazyad.graph.trees import flatten
 from lazyad.transforms.transformed import transform
-from lazyad.transforms.trees import flatten
 
 
 @transform

@@ -62,7 +62,7 @@ def _native_test(array: Any) -> Callable[[Any], bool]:
     def words_of(now: Any) -> Any:
         return np.asarray(now).ravel("K").view(word)
 
-    node, scope = leaf(words_of(array), Source(may_share=True)), Scope(sealed=True)
+    node, scope = leaf(words_of(array), Source(may_share=True)), Scope(is_staging=True)
     with modes(scope=scope, lazy=False):
         read(wrap(node))
     plan = compile_plan([node], [], ancestors(scope.guards))

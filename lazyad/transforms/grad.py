@@ -9,9 +9,9 @@ from lazyad.errors import GradientMismatchError, located
 from lazyad.graph.arrays import type_name
 from lazyad.graph.collector import without_collection
 from lazyad.graph.ledger import ledger
+from lazyad.graph.trees import unflatten
 from lazyad.transforms.tape import Tape
 from lazyad.transforms.transformed import transform
-from lazyad.transforms.trees import unflatten
 
 Function = Callable[..., Any]
 

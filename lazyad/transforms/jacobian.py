@@ -11,11 +11,11 @@ import numpy as np
 
 from lazyad.errors import LazyadError, UnsupportedError, located
 from lazyad.graph.nodes import Node, ancestors
+from lazyad.graph.trees import unflatten
 from lazyad.transforms.grad import as_positions
 from lazyad.transforms.linearize import pushforward
 from lazyad.transforms.tape import Tape
 from lazyad.transforms.transformed import transform
-from lazyad.transforms.trees import unflatten
 from lazyad.transforms.vmap import vmap
 
 Function = Callable[..., Any]

@@ -12,13 +12,13 @@ from lazyad.dispatch.scope import around
 from lazyad.errors import UncompiledWarning
 from lazyad.graph.errstate import errors_are_raised
 from lazyad.graph.handles import ArrayNode
-from lazyad.graph.ledger import ledger
+from lazyad.graph.operators import user_rules
+from lazyad.graph.source_text import MISS
 from lazyad.graph.state import local
-from lazyad.transforms.limits import MOST_ARGUMENTS, MOST_BRANCHES, MOST_VERSIONS
+from lazyad.graph.trees import flatten
+from lazyad.replay.limits import MOST_ARGUMENTS, MOST_BRANCHES, MOST_VERSIONS
 from lazyad.transforms.retracing import why_traced
-from lazyad.transforms.source import MISS
 from lazyad.transforms.transformed import transform
-from lazyad.transforms.trees import flatten
 
 Function = Callable[..., Any]
 # A trace costs this many replays' worth of credit: for new kinds of argument, and for known ones.
@@ -36,7 +36,7 @@ class _Jitted:
         #: The replay that fitted last.
         self.recent: Function = _no_version
         self.versions: OrderedDict[Any, list[Any]] = OrderedDict()
-        self.rules = ledger.rules
+        self.rules = user_rules.version
         self.replays = self.debt = 0
         self.may_fill_cache = True
         #: Why it runs uncompiled, if it does, and the number and the reason of its latest traces.
@@ -55,8 +55,8 @@ class _Jitted:
         from lazyad.transforms.arguments import Arguments
         from lazyad.transforms.tracing import trace_call
 
-        if self.rules != ledger.rules:
-            self.versions, self.recent, self.rules = OrderedDict(), _no_version, ledger.rules
+        if self.rules != user_rules.version:
+            self.versions, self.recent, self.rules = OrderedDict(), _no_version, user_rules.version
         static = self.static | {k + len(args) for k in self.static if isinstance(k, int) and k < 0}
         arguments = Arguments(args, kwargs, static)
         is_as_given = all(a is b for a, b in zip(arguments.given, arguments.leaves, strict=True))
@@ -139,7 +139,7 @@ def jit(
 
     @wraps(fun)
     def jitted(*args: Any, **kwargs: Any) -> Any:
-        if local.state.scope or self.rules != ledger.rules or errors_are_raised():
+        if local.state.scope or self.rules != user_rules.version or errors_are_raised():
             return self.call(args, kwargs, None)
         recent = self.recent
         result = recent(args, kwargs)

@@ -9,9 +9,9 @@ from lazyad.errors import GradientMismatchError
 from lazyad.graph.arrays import detached
 from lazyad.graph.handles import as_gradient
 from lazyad.graph.nodes import Node
+from lazyad.graph.trees import Outline, flatten, tree_map, unflatten
 from lazyad.transforms.grad import grad
 from lazyad.transforms.tape import Tape
-from lazyad.transforms.trees import Outline, flatten, tree_map, unflatten
 
 Function = Callable[..., Any]
 

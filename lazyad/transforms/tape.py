@@ -14,13 +14,15 @@ from lazyad.graph.cache import refresh_all
 from lazyad.graph.devices import device_of
 from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, as_gradient, is_scalar, require_inexact, wrap
+from lazyad.graph.leaves import exposure
 from lazyad.graph.ledger import Source, ledger, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
+from lazyad.graph.record import plain
 from lazyad.graph.state import local
 from lazyad.graph.sweep import differentiated, sweep
+from lazyad.graph.trees import flatten, tree_map, unflatten
 from lazyad.ops.aliasing import node_of
-from lazyad.transforms.borrowing import ARRAY_TYPES, Loans, as_value, plain
-from lazyad.transforms.trees import flatten, tree_map, unflatten
+from lazyad.transforms.borrowing import ARRAY_TYPES, BorrowedArrays, as_value
 
 # In elements per node. Working out a shape and a dtype takes longer than computing a small array.
 _WORTH_SKIPPING = 1000
@@ -37,15 +39,15 @@ def _checked_positions(positions: Sequence[int], count: int) -> list[int]:
     return found
 
 
-def borrowed(data: Any, loans: Loans) -> Any:
+def borrowed(data: Any, borrowings: BorrowedArrays) -> Any:
     """Let a function use and overwrite an argument at no cost to the caller."""
     if (type(data) in ARRAY_TYPES and data.dtype.kind in "fiubc") or device_of(data):
-        return loans.add(data, wrap(leaf(as_numeric(data, copy=False))))
+        return borrowings.add(data, wrap(leaf(as_numeric(data, copy=False))))
     if type(data) is tuple:
-        return tuple([borrowed(item, loans) for item in data])
+        return tuple([borrowed(item, borrowings) for item in data])
     if isinstance(data, ArrayNode):
-        data.node.spare = False
-        return loans.add(data, wrap(data.node))
+        data.node.is_donatable = False
+        return borrowings.add(data, wrap(data.node))
     return data
 
 
@@ -88,23 +90,23 @@ class Tape:
         kwargs: dict[str, Any],
     ) -> None:
         positions = _checked_positions(argnums, len(args))
-        state, level, loans = local.state, Source(may_share=False), Loans()
-        self._level, self._loans, self._started = level, loans, tick()
+        state, level, borrowings = local.state, Source(may_share=False), BorrowedArrays()
+        self._level, self._borrowed, self._started = level, borrowings, tick()
         before = state.lazy, state.allowed
         state.lazy, state.allowed = False, state.allowed | level.bit
         try:
             primals, self.input_outline = flatten(tuple(map(args.__getitem__, positions)))
             self.inputs, arrays = [], []
             for primal in primals:
-                arrays.append(array := loans.add(primal, _input(primal, level)))
+                arrays.append(array := borrowings.add(primal, _input(primal, level)))
                 self.inputs.append(array.node)
             for k, arg in enumerate(args if len(args) > len(positions) else ()):
                 if k not in positions:
-                    args[k] = borrowed(arg, loans)
+                    args[k] = borrowed(arg, borrowings)
             for k, arg in zip(positions, unflatten(self.input_outline, arrays)):
                 args[k] = arg
             for name, arg in kwargs.items():
-                kwargs[name] = borrowed(arg, loans)
+                kwargs[name] = borrowed(arg, borrowings)
             with around(fun):
                 result = fun(*args, **kwargs)
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -116,14 +118,14 @@ class Tape:
                 self.outputs = [*map(node_of, self._leaves)]
                 if has_aux:
                     self._aux = tree_map(_settled, self._aux)
-            loans.written()
+            borrowings.written()
         finally:
             state.lazy, state.allowed = before
             level.close()
 
     def value(self) -> Any:
         found = [*map(outside, self._leaves)]
-        self._loans.end(found, self._started)
+        self._borrowed.end(found, self._started)
         return unflatten(self.output_outline, found)
 
     def aux(self) -> Any:
@@ -136,7 +138,7 @@ class Tape:
 
     def keep(self, results: Any) -> None:
         """Let results that are nodes outlive the arrays that the call has borrowed."""
-        self._loans.end(flatten(results)[0], self._started)
+        self._borrowed.end(flatten(results)[0], self._started)
 
     def pull(self, cotangents: Sequence[Any]) -> list[Any]:
         """Return the gradient at each input, given one, or None, at each output."""
@@ -154,11 +156,11 @@ class Tape:
             seeds = seeds if is_plain else {root: plain(seed) for root, seed in seeds.items()}
             return self._gradients(sweep(seeds, self._level.bit, stop_at=set(self.inputs)))
         for root in seeds:
-            if state.scope is None or root.sources & ledger.exposed or not root.computed:
+            if state.scope is None or root.sources & exposure.bits or not root.computed:
                 refresh_all(root)
         # Folded as a plain constant, a seed would make sparse gradients into dense constants.
         unfolded, was_lazy = Source(may_share=False), state.lazy
-        state.lazy = bool(state.scope and state.scope.sealed) and _is_large(seeds)
+        state.lazy = bool(state.scope and state.scope.is_staging) and _is_large(seeds)
         try:
             for root, seed in seeds.items():
                 if not isinstance(seed, ArrayNode):

@@ -15,14 +15,15 @@ from lazyad.graph.devices import device_of
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source, ledger, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
+from lazyad.graph.record import plain
+from lazyad.graph.source_text import MISS
 from lazyad.graph.state import Scope, local, modes
+from lazyad.graph.trees import flatten, unflatten
 from lazyad.ops.aliasing import node_of
-from lazyad.transforms import limits
+from lazyad.replay import limits
 from lazyad.transforms.arguments import IMMUTABLE, Arguments
-from lazyad.transforms.borrowing import Loans, as_value, plain
-from lazyad.transforms.drawing import Draws
-from lazyad.transforms.source import MISS
-from lazyad.transforms.trees import flatten, unflatten
+from lazyad.transforms.borrowing import BorrowedArrays, as_value
+from lazyad.transforms.random_replay import Draws
 from lazyad.transforms.versions import Results, Version
 from lazyad.transforms.watch import Watch
 
@@ -77,13 +78,15 @@ class _TooLong(BaseException):
 
 class _Trace:
     def __init__(self, function: Callable[..., Any], arguments: Arguments, when_full: Any) -> None:
-        self.arguments, self.loans, self.started = arguments, Loans(), tick()
-        self.scope, level = Scope(sealed=True, prunes=True), Source(may_share=False)
-        self.scope.room, self.scope.when_full = limits.LARGEST_GRAPH, when_full
+        self.arguments, self.borrowings, self.started = arguments, BorrowedArrays(), tick()
+        self.scope, level = Scope(is_staging=True, prunes=True), Source(may_share=False)
+        self.scope.nodes_left, self.scope.when_full = limits.LARGEST_GRAPH, when_full
         self.scope.level = level
         self.leaves = leaves = list(arguments.leaves)
         for k in arguments.traced:
-            leaves[k] = self.loans.add(arguments.given[k], wrap(leaf(as_value(leaves[k]), level)))
+            leaves[k] = self.borrowings.add(
+                arguments.given[k], wrap(leaf(as_value(leaves[k]), level))
+            )
         self.inputs = [leaves[k].node for k in arguments.traced]
         self.call = args, kwargs = unflatten(arguments.outline, leaves)
         try:
@@ -94,7 +97,7 @@ class _Trace:
                 found = [node_of(item) if _is_array(item) else item for item in self.returned]
         finally:
             level.close()
-        changed = {id(array) for array in self.loans.written()}
+        changed = {id(array) for array in self.borrowings.written()}
         written = {id(leaves[k]): k for k in arguments.traced if id(leaves[k]) in changed}
         same = {n: written[id(item)] for n, item in enumerate(self.returned) if id(item) in written}
         self.results = Results(found, outline, list(written.values()), same)
@@ -116,7 +119,7 @@ class _Trace:
             return isinstance(item, ArrayNode) and bool(item.node.active & ledger.live)
 
         found = [item if carries_gradient(item) else plain(item) for item in self.returned]
-        self.loans.end(found, self.started)
+        self.borrowings.end(found, self.started)
         given = self.arguments.given
         for k, contents in [(k, plain(self.leaves[k])) for k in self.results.written]:
             given[k][...] = contents

@@ -7,13 +7,12 @@ import numpy as np
 from numpy import ndarray
 
 from lazyad.graph.handles import is_scalar
-from lazyad.graph.leaves import notice_writes
-from lazyad.graph.ledger import ledger
+from lazyad.graph.leaves import exposure, notice_writes
 from lazyad.graph.nodes import Node
+from lazyad.graph.source_text import MISS, FunctionSource
+from lazyad.graph.trees import Outline, container, unflatten
 from lazyad.transforms.arguments import Arguments
 from lazyad.transforms.contents import is_table, unchanged_test
-from lazyad.transforms.source import MISS, FunctionSource
-from lazyad.transforms.trees import Outline, container, unflatten
 from lazyad.transforms.watch import Watch, is_equivalent
 
 
@@ -176,7 +175,7 @@ def _packed(source: FunctionSource, outline: Outline, leaves: Iterator[str]) -> 
 
 def _current_values(leaves: Sequence[Node]) -> list[Any]:
     for node in leaves:
-        if node.sources & ledger.exposed:
+        if node.sources & exposure.bits:
             notice_writes(node.sources)
     return [node.output for node in leaves]
 

@@ -15,13 +15,13 @@ from lazyad.graph.ledger import Source, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.recomputing import as_recorded
 from lazyad.graph.state import local, modes
+from lazyad.graph.trees import flatten, spread_prefix, unflatten
 from lazyad.ops.aliasing import node_of
 from lazyad.ops.indexing import GETITEM
 from lazyad.transforms.batching import Operand, batched
-from lazyad.transforms.borrowing import Loans
+from lazyad.transforms.borrowing import BorrowedArrays
 from lazyad.transforms.tape import borrowed, outside
 from lazyad.transforms.transformed import transform
-from lazyad.transforms.trees import flatten, spread_prefix, unflatten
 
 Function = Callable[..., Any]
 
@@ -29,7 +29,7 @@ Function = Callable[..., Any]
 def _example(batch: Any, level: Source) -> Any:
     """Return a leaf that holds the first example, and takes gradients as the batch does."""
     refresh(batch.node)
-    batch.node.spare = False
+    batch.node.is_donatable = False
     values = batch.node.output
     if not len(batch):
         values = np.ones((1, *values.shape[1:]), values.dtype)
@@ -108,13 +108,14 @@ def vmap(
         axes = spread_prefix(
             (tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0), outline, "in_axes"
         )
-        loans, started = Loans(), tick()
+        borrowings, started = BorrowedArrays(), tick()
         with modes(lazy=False), around(fun):
             batches = []
             for item, axis in zip(leaves, axes):
                 if axis is not None:
                     array = borrowed(
-                        item if isinstance(item, ArrayNode) else as_numeric(item, copy=False), loans
+                        item if isinstance(item, ArrayNode) else as_numeric(item, copy=False),
+                        borrowings,
                     )
                     batches.append(
                         np.moveaxis(array, normalize_axis_index(axis, array.ndim, "in_axes"), 0)
@@ -129,7 +130,7 @@ def vmap(
             def on_example(examples: Sequence[Any]) -> Any:
                 rest = iter(examples)
                 given = [
-                    borrowed(x, loans) if axis is None else next(rest)
+                    borrowed(x, borrowings) if axis is None else next(rest)
                     for x, axis in zip(leaves, axes)
                 ]
                 args, kwargs = unflatten(outline, given)
@@ -145,7 +146,7 @@ def vmap(
                 )
                 results.append(stacked if axis is None else np.copy(stacked))
         results = [outside(result) for result in results]
-        loans.end(results, started)
+        borrowings.end(results, started)
         return unflatten(result_outline, results)
 
     return mapped

@@ -36,9 +36,9 @@ from lazyad.graph.handles import ArrayNode
 from lazyad.graph.leaves import notice_writes
 from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
+from lazyad.graph.source_text import FunctionSource
 from lazyad.graph.variables import LeafNode
 from lazyad.transforms.contents import unchanged_test
-from lazyad.transforms.source import FunctionSource
 from lazyad.transforms.transformed import Transformed
 
 _MISSING = object()

@@ -7,7 +7,7 @@ from lazyad.compiler.cpu.arithmetic import elementwise
 from lazyad.compiler.cpu.convention import pointer_at
 from lazyad.compiler.cpu.ir import TYPES, Value
 from lazyad.compiler.cpu.loops import Loops, Point
-from lazyad.compiler.kernels import MEMORY_OPS, Instruction
+from lazyad.compiler.ir.kernels import MEMORY_OPS, Instruction
 
 
 def _in_memory(dtype: str) -> str:

@@ -3,9 +3,9 @@
 A call's words are its pointers, then the open loop's extent, then the constants that vary.
 """
 
-from lazyad.compiler.buffers import BLOCK_BITS
 from lazyad.compiler.cpu.ir import Function, Value
 from lazyad.compiler.cpu.machine import WIDE_VECTORS
+from lazyad.compiler.ir.buffers import BLOCK_BITS
 
 
 def word_address(f: Function, position: int) -> Value:

@@ -10,8 +10,8 @@ from lazyad.compiler.cpu.arithmetic import cast, elementwise
 from lazyad.compiler.cpu.ir import TYPES, Value, literal
 from lazyad.compiler.cpu.loops import Point
 from lazyad.compiler.cpu.schedule import kept_loops
-from lazyad.compiler.kernels import LONGEST_SINGLE_SUM
-from lazyad.compiler.tensors import identity_of
+from lazyad.compiler.ir.kernels import LONGEST_SINGLE_SUM
+from lazyad.compiler.ir.tensors import identity_of
 
 
 class Fold:

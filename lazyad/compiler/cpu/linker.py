@@ -7,17 +7,17 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from lazyad.compiler.assignments import ForeignCall, Repetition
-from lazyad.compiler.buffers import pointer_word
 from lazyad.compiler.cpu.convention import definition, pointer_at, word, word_address
 from lazyad.compiler.cpu.ir import Function, literal
 from lazyad.compiler.cpu.machine import Code, scipy_function
 from lazyad.compiler.cpu.printer import print_kernel
 from lazyad.compiler.cpu.runtime import MOST_THREADS, runtime
-from lazyad.compiler.describing import Call, Catalogue, Repeated, flattened, runs_in
-from lazyad.compiler.fusion import Nest
-from lazyad.compiler.kernels import Kernel
-from lazyad.compiler.tiling import Group, Step
+from lazyad.compiler.ir.buffers import pointer_word
+from lazyad.compiler.ir.kernels import Kernel
+from lazyad.compiler.passes.assignments import ForeignCall, Repetition
+from lazyad.compiler.passes.fusion import Nest
+from lazyad.compiler.passes.outlining import Call, Catalogue, Repeated, flattened, runs_in
+from lazyad.compiler.passes.tiling import Group, Step
 
 # Giving up the GIL costs little, but getting it back from a busy thread can take milliseconds.
 _WORTH_RELEASING = 20_000

@@ -8,7 +8,7 @@ from lazyad.compiler.cpu.convention import word
 from lazyad.compiler.cpu.ir import Function, Value, literal, vector
 from lazyad.compiler.cpu.schedule import loops_of, schedule
 from lazyad.compiler.cpu.vectors import SCALAR, Lanes
-from lazyad.compiler.kernels import Kernel
+from lazyad.compiler.ir.kernels import Kernel
 
 _ZERO = literal(0, "i64")
 

@@ -18,7 +18,7 @@ import numpy as np
 from lazyad.compiler.cpu.arithmetic import cast
 from lazyad.compiler.cpu.ir import Function, Value, literal, suffix, type_of
 from lazyad.compiler.cpu.machine import WIDE_VECTORS, Code, host, library_function, scipy_function
-from lazyad.compiler.kernels import SPECIAL
+from lazyad.compiler.ir.kernels import SPECIAL
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.compiler.assignments import ForeignCall
-from lazyad.compiler.buffers import ARENA, FIRST_ARGUMENT, Buffer
 from lazyad.compiler.cpu.linker import Segment, link
-from lazyad.compiler.lowering import Input
-from lazyad.compiler.memory import aligned
+from lazyad.compiler.ir.buffers import ARENA, FIRST_ARGUMENT, Buffer
+from lazyad.compiler.lowering.nodes import Input
+from lazyad.compiler.passes.assignments import ForeignCall
+from lazyad.compiler.passes.memory import aligned
 from lazyad.compiler.pipeline import scheduled
 from lazyad.graph.arrays import Shape
 from lazyad.graph.cache import evaluate

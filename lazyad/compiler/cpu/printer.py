@@ -10,7 +10,7 @@ from lazyad.compiler.cpu.folds import Fold
 from lazyad.compiler.cpu.ir import TYPES, Function, Value, bits_of, is_float, literal, vector
 from lazyad.compiler.cpu.loops import Loops, Point
 from lazyad.compiler.cpu.maths import transcendental
-from lazyad.compiler.kernels import SPECIAL, TRANSCENDENTAL, Kernel
+from lazyad.compiler.ir.kernels import SPECIAL, TRANSCENDENTAL, Kernel
 
 _EFFECTS = frozenset({"store", "reduce", "scan", "check"})
 _WORTH_INLINING = 48  # evaluations of a transcendental function

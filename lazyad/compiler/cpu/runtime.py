@@ -15,8 +15,8 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from lazyad.compiler.buffers import BLOCK_BITS, FIRST_ARGUMENT, SCRATCH
 from lazyad.compiler.cpu.machine import Code, address_of
+from lazyad.compiler.ir.buffers import BLOCK_BITS, FIRST_ARGUMENT, SCRATCH
 
 MOST_THREADS = 256
 _SPINS = 2000  # each yields the core; then a worker sleeps

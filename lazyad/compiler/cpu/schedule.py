@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lazyad.compiler.cpu.machine import host
 from lazyad.compiler.cpu.maths import INLINE
-from lazyad.compiler.kernels import COSTS, MEMORY_OPS, Instruction, Kernel
+from lazyad.compiler.ir.kernels import COSTS, MEMORY_OPS, Instruction, Kernel
 
 _LIGHT_BODY = 12
 _FEW_FUNCTIONS = 8

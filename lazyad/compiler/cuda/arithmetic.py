@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 
-from lazyad.compiler.kernels import TRANSCENDENTAL
+from lazyad.compiler.ir.kernels import TRANSCENDENTAL
 
 _WHOLE = {1: "char", 2: "short", 4: "int", 8: "long long"}
 TYPES = {"?": "bool", "f": "float", "d": "double"}

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from lazyad.compiler.assignments import ForeignCall
-from lazyad.compiler.buffers import BLOCK_BITS, SCRATCH, Buffer, pointer_word
 from lazyad.compiler.cuda.arithmetic import PRELUDE
 from lazyad.compiler.cuda.printer import ADDRESSING, print_kernel
 from lazyad.compiler.cuda.routines import Printed, print_routine
 from lazyad.compiler.cuda.schedule import Schedule, finishing, schedule
-from lazyad.compiler.describing import Call, Catalogue, Repeated, flattened
-from lazyad.compiler.kernels import Kernel
-from lazyad.compiler.memory import ALIGNMENT
-from lazyad.compiler.tiling import Step
+from lazyad.compiler.ir.buffers import BLOCK_BITS, SCRATCH, Buffer, pointer_word
+from lazyad.compiler.ir.kernels import Kernel
+from lazyad.compiler.passes.assignments import ForeignCall
+from lazyad.compiler.passes.memory import ALIGNMENT
+from lazyad.compiler.passes.outlining import Call, Catalogue, Repeated, flattened
+from lazyad.compiler.passes.tiling import Step
 
 #: How many entries of the table of blocks one launch of `bind` fills.
 BOUND_AT_ONCE = 32

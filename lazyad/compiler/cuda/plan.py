@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler.assignments import ForeignCall
-from lazyad.compiler.buffers import ARENA, FIRST_ARGUMENT, Buffer
 from lazyad.compiler.cuda.linker import BOUND_AT_ONCE, Launch, Linked
-from lazyad.compiler.lowering import Input
+from lazyad.compiler.ir.buffers import ARENA, FIRST_ARGUMENT, Buffer
+from lazyad.compiler.lowering.nodes import Input
+from lazyad.compiler.passes.assignments import ForeignCall
 from lazyad.compiler.pipeline import scheduled
 from lazyad.graph.cache import evaluate
 from lazyad.graph.collector import without_collection

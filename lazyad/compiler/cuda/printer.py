@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lazyad.compiler.buffers import BLOCK_BITS, SCRATCH
 from lazyad.compiler.cuda.arithmetic import TYPES, cast, elementwise, from_bits, word
 from lazyad.compiler.cuda.schedule import Schedule
-from lazyad.compiler.describing import bits_of
-from lazyad.compiler.kernels import LONGEST_SINGLE_SUM, MEMORY_OPS, Instruction, Kernel
-from lazyad.compiler.tensors import identity_of
+from lazyad.compiler.ir.buffers import BLOCK_BITS, SCRATCH
+from lazyad.compiler.ir.kernels import LONGEST_SINGLE_SUM, MEMORY_OPS, Instruction, Kernel
+from lazyad.compiler.ir.tensors import identity_of
+from lazyad.compiler.passes.outlining import bits_of
 
 ADDRESSING = f"""
 #define POINTER(type, word) \\

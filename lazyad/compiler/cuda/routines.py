@@ -11,7 +11,7 @@ import numpy as np
 
 from lazyad.compiler.cuda.printer import header
 from lazyad.compiler.cuda.products import gemm
-from lazyad.compiler.linear_algebra import Routine
+from lazyad.compiler.lowering.linear_algebra import Routine
 
 _THREADS = 128
 

@@ -3,7 +3,7 @@
 from math import ceil, prod
 from typing import NamedTuple
 
-from lazyad.compiler.kernels import Instruction, Kernel, Place
+from lazyad.compiler.ir.kernels import Instruction, Kernel, Place
 
 BLOCK = 256
 _WARP = 32

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler import affine
-from lazyad.compiler.kernels import LONGEST_FOR_ONE_THREAD
-from lazyad.compiler.symbols import NoLoweringError, Symbol, select, where
-from lazyad.compiler.tensors import INDEX, Program, Tensor
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.kernels import LONGEST_FOR_ONE_THREAD
+from lazyad.compiler.ir.tensors import INDEX, Program, Tensor
+from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol, select, where
 from lazyad.graph.arrays import Shape
 from lazyad.ops.indexing import ARRAY, spelled_out
 

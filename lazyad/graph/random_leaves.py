@@ -9,7 +9,7 @@ import numpy as np
 
 from lazyad.graph import guards
 from lazyad.graph.leaves import assign
-from lazyad.graph.ledger import Source, ledger
+from lazyad.graph.ledger import Source, ledger, random_sources
 from lazyad.graph.nodes import Node, ancestors, by_serial, leaf
 from lazyad.graph.state import local
 
@@ -31,16 +31,16 @@ def default_generator() -> Any:
 def drawn_leaf(draw: Draw, *, is_own: bool) -> Node:
     """Make a leaf that holds a draw. `is_own` tells that its generator was seeded just for it."""
     scope = local.state.scope
-    if scope and scope.prunes and (is_own or not scope.sealed):
+    if scope and scope.prunes and (is_own or not scope.is_staging):
         return leaf(draw())  # the function itself will run again, and seed again
     before = draw.generator.bit_generator.state
     node = leaf(draw(), scope.level if scope and scope.level else Source(may_share=True))
     node.draw = draw
-    if scope and scope.sealed:
+    if scope and scope.is_staging:
         scope.draws.append((node, before, draw.generator.bit_generator.state))
     else:
         with ledger.lock:
-            ledger.draws |= node.sources
+            random_sources.bits |= node.sources
             guards.random_leaves[node.sources] = node
     return node
 
@@ -49,9 +49,9 @@ def draw_again(roots: Sequence[Node]) -> None:
     """Give each random leaf that the roots depend on a new value, in the order of their making."""
     found: set[Node] = set()
     for root in roots:
-        if root.sources & ledger.draws:
+        if root.sources & random_sources.bits:
             if root.random_leaves is None:
-                order = ancestors([root], lambda node: node.sources & ledger.draws)
+                order = ancestors([root], lambda node: node.sources & random_sources.bits)
                 root.random_leaves = [node for node in order if node.draw and node is not root]
             found.update(root.random_leaves, [root] if root.draw else ())
     for node in sorted(found, key=by_serial):

@@ -14,28 +14,27 @@ from lazyad.errors import GradientMismatchError, MissingRuleError, located
 from lazyad.extending import node_behind
 from lazyad.graph.arrays import AbstractNode, copied, detached, type_name
 from lazyad.graph.cache import cached_output, may_be_stale, refresh_all
-from lazyad.graph.draws import draw_again
 from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, extends, wrap
-from lazyad.graph.leaves import notice_writes
-from lazyad.graph.ledger import ledger, tick
+from lazyad.graph.leaves import exposure, notice_writes
+from lazyad.graph.ledger import ledger, random_sources, tick
 from lazyad.graph.nodes import Node, Open, ancestors
+from lazyad.graph.open_shapes import open_node
 from lazyad.graph.operators import Method, Operator
-from lazyad.graph.record import read
+from lazyad.graph.random_leaves import draw_again
+from lazyad.graph.record import plain, read
 from lazyad.graph.state import local
 from lazyad.graph.sweep import sweep
-from lazyad.graph.symbols import open_node
 from lazyad.graph.transfers import moved
-from lazyad.hot import Replay, gradients_of
 from lazyad.ops.aliasing import node_of
 from lazyad.ops.deferring import awaits_a_feed
 from lazyad.ops.gradient_free import arrays_in, carries_gradient, with_arrays
-from lazyad.transforms.borrowing import plain
+from lazyad.replay.hot import Replay, gradients_of
 
 
 def _replay(root: Node) -> list[Node] | None:
     """Make a root fresh. If that took a pass over its graph, return the nodes."""
-    if root.sources & ledger.exposed:
+    if root.sources & exposure.bits:
         notice_writes(root.sources)
     order, replay = None, root.replay
     if may_be_stale(root) and not (replay and replay.try_compiled(root)):
@@ -55,7 +54,7 @@ _forward = Dispatcher("forward")
 @_forward.register(AbstractNode)
 def _forward_node(n: Any) -> Any:
     root = node_behind(n)
-    if root.sources & ledger.draws:
+    if root.sources & random_sources.bits:
         draw_again([root])
     _replay(root)
     if not local.state.scope and isinstance(root.output, generic) and not may_be_stale(root):
@@ -192,7 +191,7 @@ def _deferred_gradients(ys: Sequence[Any], xs: Sequence[Any], seeds: Sequence[An
     operator, arguments = Method(differentiate), (list(ys), list(xs), list(seeds))
     call = Open(with_arrays(differentiate, arguments, {}), ())
     joined = open_node(operator, call, list(map(node_of, arrays_in(arguments))), {}).node
-    twins = [x.node.open.twins if x.node.open else (x.node, x.node) for x in xs]
+    twins = [x.node.open.trials if x.node.open else (x.node, x.node) for x in xs]
     return [open_node(operator, Open(itemgetter(k), t), [joined], {}) for k, t in enumerate(twins)]
 
 

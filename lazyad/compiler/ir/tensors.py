@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.compiler import affine
-from lazyad.compiler.affine import Index
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.affine import Index
 from lazyad.graph.arrays import Shape
 
 BOOL = np.dtype(bool)

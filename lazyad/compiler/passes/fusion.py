@@ -5,10 +5,10 @@ from functools import cached_property
 from math import prod
 from zlib import crc32
 
-from lazyad.compiler import affine
-from lazyad.compiler.assignments import ForeignCall, Repetition
-from lazyad.compiler.buffers import Access, Buffer
-from lazyad.compiler.expressions import Assignment, Statement
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.buffers import Access, Buffer
+from lazyad.compiler.ir.expressions import Assignment, Statement
+from lazyad.compiler.passes.assignments import ForeignCall, Repetition
 from lazyad.graph.arrays import Shape
 
 # LLVM's time grows faster than a body's length, so long bodies are cut into kernels.

@@ -12,11 +12,11 @@ from functools import lru_cache, reduce
 from itertools import product
 from typing import Any, NamedTuple
 
-from lazyad.compiler import affine
-from lazyad.compiler.affine import Index
-from lazyad.compiler.buffers import Access
-from lazyad.compiler.kernels import COSTS
-from lazyad.compiler.tensors import Tensor
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.affine import Index
+from lazyad.compiler.ir.buffers import Access
+from lazyad.compiler.ir.kernels import COSTS
+from lazyad.compiler.ir.tensors import Tensor
 from lazyad.graph.arrays import Shape
 
 Expression = tuple[Any, ...]

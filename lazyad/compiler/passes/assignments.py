@@ -6,14 +6,14 @@ from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
-from lazyad.compiler import affine
-from lazyad.compiler.affine import Index
-from lazyad.compiler.buffers import CONSTANTS, FIRST_ARGUMENT, Access, Buffer
-from lazyad.compiler.complex_numbers import stored_form
-from lazyad.compiler.expressions import Assignment, Body, Statement
-from lazyad.compiler.loops import Rows
-from lazyad.compiler.placement import IN_C_ORDER, SHORT
-from lazyad.compiler.tensors import Tensor
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.affine import Index
+from lazyad.compiler.ir.buffers import CONSTANTS, FIRST_ARGUMENT, Access, Buffer
+from lazyad.compiler.ir.expressions import Assignment, Body, Statement
+from lazyad.compiler.ir.loops import Rows
+from lazyad.compiler.ir.tensors import Tensor
+from lazyad.compiler.lowering.complex_numbers import stored_form
+from lazyad.compiler.passes.placement import IN_C_ORDER, SHORT
 from lazyad.graph.arrays import Shape
 
 _LONG = 8

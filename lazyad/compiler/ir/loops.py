@@ -7,8 +7,8 @@ then everything else that has to last for the whole loop. Both hand out their va
 
 from typing import NamedTuple
 
-from lazyad.compiler.symbols import NoLoweringError
-from lazyad.compiler.tensors import BOOL, Program, Tensor
+from lazyad.compiler.ir.tensors import BOOL, Program, Tensor
+from lazyad.compiler.lowering.elementwise import NoLoweringError
 
 
 class Rows(NamedTuple):

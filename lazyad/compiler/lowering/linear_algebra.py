@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler import affine
-from lazyad.compiler.buffers import ALIASING_BYTES
-from lazyad.compiler.placement import SHORT
-from lazyad.compiler.symbols import NoLoweringError, Symbol, at, select, where
-from lazyad.compiler.tensors import BOOL, Program, Tensor
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.buffers import ALIASING_BYTES
+from lazyad.compiler.ir.tensors import BOOL, Program, Tensor
+from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol, at, select, where
+from lazyad.compiler.passes.placement import SHORT
 from lazyad.graph.arrays import Shape
 from lazyad.graph.nodes import Node
 

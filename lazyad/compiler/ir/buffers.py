@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from lazyad.compiler.affine import Index
+from lazyad.compiler.ir.affine import Index
 from lazyad.graph.arrays import Shape
 
 #: A plan's memory is a list of blocks: these three, and then its arguments and its results.

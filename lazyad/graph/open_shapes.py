@@ -32,9 +32,9 @@ def as_operand(node: Node) -> Any:
 
 def _tried(expand: Callable[..., Any], inputs: Sequence[Node], trial: int) -> Any:
     """Return what a call gives on one trial's twins, or None if that cannot be told yet."""
-    if any(node.open and not node.open.twins for node in inputs):
+    if any(node.open and not node.open.trials for node in inputs):
         return None
-    twins = [node.open.twins[trial] if node.open else node for node in inputs]
+    twins = [node.open.trials[trial] if node.open else node for node in inputs]
     guesses = local.state.guesses
     try:
         with modes(lazy=True, is_trial=True), np.errstate(all="ignore"):
@@ -51,7 +51,7 @@ def _tried(expand: Callable[..., Any], inputs: Sequence[Node], trial: int) -> An
 
 def _outline(expand: Callable[..., Any], inputs: Sequence[Node]) -> Any:
     """Run a call that needs values on made-up ones, only to see how many results it has."""
-    twins = [node.open.twins[0] if node.open and node.open.twins else node for node in inputs]
+    twins = [node.open.trials[0] if node.open and node.open.trials else node for node in inputs]
     if any(twin.shape is None or prod(twin.shape) > _LARGEST_MADE_UP for twin in twins):
         return None
     made_up = [x if x.computed else leaf(np.ones(x.shape, x.dtype)) for x in twins]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler.symbols import NoLoweringError, Symbol, at, tensors_of, where
-from lazyad.compiler.tensors import Program, Tensor
+from lazyad.compiler.ir.tensors import Program, Tensor
+from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol, at, tensors_of, where
 from lazyad.graph.arrays import Shape
 
 

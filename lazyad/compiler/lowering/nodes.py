@@ -6,16 +6,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler import affine, complex_numbers, fourier, linear_algebra
-from lazyad.compiler.complex_numbers import Pair, from_stored, stored_form, to_stored
-from lazyad.compiler.kernels import DTYPES, LONGEST_FOR_ONE_THREAD
-from lazyad.compiler.subscripts import lower_read, lower_search, lower_write
-from lazyad.compiler.symbols import NoLoweringError, Symbol, apply_ufunc, select, tensors_of
-from lazyad.compiler.tensors import BOOL, INDEX, Program, Tensor
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.kernels import DTYPES, LONGEST_FOR_ONE_THREAD
+from lazyad.compiler.ir.tensors import BOOL, INDEX, Program, Tensor
+from lazyad.compiler.lowering import complex_numbers, fourier, linear_algebra
+from lazyad.compiler.lowering.complex_numbers import Pair, from_stored, stored_form, to_stored
+from lazyad.compiler.lowering.elementwise import (
+    NoLoweringError,
+    Symbol,
+    apply_ufunc,
+    select,
+    tensors_of,
+)
+from lazyad.compiler.lowering.subscripts import lower_read, lower_search, lower_write
 from lazyad.graph.arrays import PYTHON_NUMBERS, Shape
 from lazyad.graph.cache import Recipe, cached_output
 from lazyad.graph.devices import OnDevice, on_host
-from lazyad.graph.nodes import Node
+from lazyad.graph.nodes import Node, number_type
 from lazyad.graph.sweep import IDENTITY
 
 _FOLDS = {"logical_or": "maximum", "logical_and": "minimum"}
@@ -108,7 +115,7 @@ class Lowering:
         return (
             found
             if type(found) is Pair
-            else Symbol(self.program, found, weak=type(node.output) is float)
+            else Symbol(self.program, found, weak=number_type(node) is float)
         )
 
     def operands(self, node: Node) -> list[Any]:

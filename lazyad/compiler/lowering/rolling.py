@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler import affine
-from lazyad.compiler.complex_numbers import Pair
-from lazyad.compiler.loops import Loop, Rows
-from lazyad.compiler.lowering import Input, Lowering
-from lazyad.compiler.placement import SHORT
-from lazyad.compiler.repeats import CONSTANT, Repeat, Trace, slid
-from lazyad.compiler.symbols import NoLoweringError
-from lazyad.compiler.tensors import INDEX, Program, Tensor
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.loops import Loop, Rows
+from lazyad.compiler.ir.tensors import INDEX, Program, Tensor
+from lazyad.compiler.lowering.complex_numbers import Pair
+from lazyad.compiler.lowering.elementwise import NoLoweringError
+from lazyad.compiler.lowering.nodes import Input, Lowering
+from lazyad.compiler.lowering.repeats import CONSTANT, Repeat, Trace, slid
+from lazyad.compiler.passes.placement import SHORT
 from lazyad.graph.arrays import same_bits
 from lazyad.graph.cache import cached_output
 from lazyad.graph.devices import on_host

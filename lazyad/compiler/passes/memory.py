@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.compiler.buffers import ARENA, CONSTANTS, SCRATCH, Buffer
-from lazyad.compiler.tiling import Group, Step, buffers_of
+from lazyad.compiler.ir.buffers import ARENA, CONSTANTS, SCRATCH, Buffer
+from lazyad.compiler.passes.tiling import Group, Step, buffers_of
 
 ALIGNMENT = 64
 _PAGE = 4096

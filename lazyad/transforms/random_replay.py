@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.graph.draws import default_generator
-from lazyad.transforms.source import MISS
+from lazyad.graph.random_leaves import default_generator
+from lazyad.graph.source_text import MISS
 from lazyad.transforms.watch import Watch
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.compiler import affine
-from lazyad.compiler.complex_numbers import Number, Pair, product, total
-from lazyad.compiler.symbols import NoLoweringError, Symbol
-from lazyad.compiler.tensors import Program, Tensor
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.tensors import Program, Tensor
+from lazyad.compiler.lowering.complex_numbers import Number, Pair, product, total
+from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol
 from lazyad.graph.nodes import Node
 
 _ODD_RADICES = (9, 3, 5, 7, 11, 13)

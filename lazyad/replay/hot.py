@@ -15,12 +15,13 @@ from lazyad.graph.devices import OnDevice
 from lazyad.graph.errstate import errors_are_raised
 from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, wrap
-from lazyad.graph.ledger import VARIABLES, Source, ledger, tick
+from lazyad.graph.ledger import VARIABLES, Source, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
+from lazyad.graph.operators import user_rules
 from lazyad.graph.state import Scope, modes
 from lazyad.graph.sweep import sweep
 from lazyad.ops.aliasing import node_of
-from lazyad.transforms.limits import LARGEST_GRAPH
+from lazyad.replay.limits import LARGEST_GRAPH
 
 #: How many times a graph is recomputed eagerly before it is compiled.
 HOT = 8
@@ -55,7 +56,7 @@ class _Compiled:
     def __init__(self, root: Node, moving: Sequence[Node], kind: int) -> None:
         from lazyad.compiler.plans import compile_plan
 
-        order, scope = refresh_all(root), Scope(sealed=True)
+        order, scope = refresh_all(root), Scope(is_staging=True)
         seeds: list[Node] = []
         grads: dict[Node, Any] = {}
         if kind != _VALUE:
@@ -93,7 +94,7 @@ class _Compiled:
             output = type(root.output)(output[()])
         # The nodes in between are computed on demand, by NumPy, which may round differently. They
         # count as newer than the root, so that an eager backward pass recomputes it to match them.
-        root.output, root.computed, root.spare = output, tick(), False
+        root.output, root.computed, root.is_donatable = output, tick(), False
         self.run.values, self.run.moment = values + self.settled_values, tick()
         root.checked = tick()
         return results[1:]
@@ -125,7 +126,7 @@ def _split(
             varying.add(node)
             needed.update(node.inputs)
         else:
-            node.spare = False
+            node.is_donatable = False
             if node.output is None:
                 restore(node)
             settled.append(node)
@@ -143,7 +144,7 @@ class Replay:
         self.still = self.leaves
         self.last_replay = self.eager_replays = 0
         self.plans: dict[int, _Compiled | None] = {}
-        self.rules = ledger.rules
+        self.rules = user_rules.version
         #: Whether `backward` followed the last replay, and so is likely to follow the next.
         self.expects_backward = False
         #: Gradients that were computed along with the root's value, and when.
@@ -164,9 +165,9 @@ class Replay:
         for node in self.still:
             if node.computed > self.last_replay:
                 return None
-        if self.rules != ledger.rules:
+        if self.rules != user_rules.version:
             self.plans.clear()
-            self.rules = ledger.rules
+            self.rules = user_rules.version
         if kind not in self.plans:
             if self.size > LARGEST_GRAPH:
                 warnings.warn(
@@ -206,7 +207,7 @@ class Replay:
             seed is None
             and stash is not None
             and stash[0] == root.computed
-            and self.rules == ledger.rules
+            and self.rules == user_rules.version
         ):
             return dict(zip(stash[1].variables, stash[2], strict=True))
         if root.checked != self.last_replay and not any(self.plans.values()):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.compiler import affine
-from lazyad.compiler.kernels import DTYPES, ELEMENTWISE, SPECIAL
-from lazyad.compiler.tensors import BOOL, Program, Tensor
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.kernels import DTYPES, ELEMENTWISE, SPECIAL
+from lazyad.compiler.ir.tensors import BOOL, Program, Tensor
 from lazyad.graph.arrays import Shape
 from lazyad.ops.declare import UFUNCS
 

@@ -6,13 +6,13 @@ from itertools import takewhile
 from math import prod
 from typing import Any, NamedTuple
 
-from lazyad.compiler.assignments import Repetition
-from lazyad.compiler.buffers import SCRATCH, Access, Buffer
-from lazyad.compiler.expressions import Expression, Statement
-from lazyad.compiler.fusion import Nest
-from lazyad.compiler.kernels import Instruction, Kernel, Place, Test
-from lazyad.compiler.placement import SHORT
-from lazyad.compiler.tiling import Group, Step
+from lazyad.compiler.ir.buffers import SCRATCH, Access, Buffer
+from lazyad.compiler.ir.expressions import Expression, Statement
+from lazyad.compiler.ir.kernels import Instruction, Kernel, Place, Test
+from lazyad.compiler.passes.assignments import Repetition
+from lazyad.compiler.passes.fusion import Nest
+from lazyad.compiler.passes.placement import SHORT
+from lazyad.compiler.passes.tiling import Group, Step
 
 # A kernel that is called with more extents than this is compiled once, for any extent.
 _MOST_EXTENTS = 3

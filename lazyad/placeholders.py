@@ -12,19 +12,19 @@ from lazyad.errors import EmptyNodeError, located
 from lazyad.extending import stop_gradient
 from lazyad.graph.arrays import as_numeric, type_name
 from lazyad.graph.devices import OnDevice, device_of
-from lazyad.graph.draws import draw_again
 from lazyad.graph.handles import ArrayNode, wrap
-from lazyad.graph.ledger import VARIABLES, Source, ledger
+from lazyad.graph.ledger import VARIABLES, Source, ledger, placeholder_sources
 from lazyad.graph.nodes import Node, Open, ancestors, empty_leaf
+from lazyad.graph.open_shapes import TRIAL_SIZES, as_operand
+from lazyad.graph.random_leaves import draw_again
 from lazyad.graph.recomputing import as_recorded
 from lazyad.graph.record import apply
 from lazyad.graph.sweep import IDENTITY
-from lazyad.graph.symbols import TRIAL_SIZES, as_operand
 from lazyad.graph.transfers import moved
+from lazyad.graph.trees import flatten, tree_map, unflatten
 from lazyad.graph.variables import LeafNode
 from lazyad.ops.aliasing import node_of
 from lazyad.transforms.jit import jit
-from lazyad.transforms.trees import flatten, tree_map, unflatten
 
 
 def placeholder(shape: Any, dtype: Any = float, name: str | None = None) -> LeafNode:
@@ -49,13 +49,13 @@ def placeholder(shape: Any, dtype: Any = float, name: str | None = None) -> Leaf
         )
     node.name, node.is_placeholder = name, True
     with ledger.lock:
-        ledger.placeholders |= source.bit
+        placeholder_sources.bits |= source.bit
     handle.hold(node)
     return handle
 
 
 def _form(node: Node) -> tuple[Any, Any]:
-    return (node.open.shape, node.open.twins[0].dtype) if node.open else (node.shape, node.dtype)
+    return (node.open.shape, node.open.trials[0].dtype) if node.open else (node.shape, node.dtype)
 
 
 def _described(node: Node) -> str:

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from math import ceil, prod
 from typing import Any, NamedTuple
 
-from lazyad.compiler import affine
-from lazyad.compiler.assignments import ForeignCall
-from lazyad.compiler.buffers import ARENA, SCRATCH, Access, Buffer
-from lazyad.compiler.expressions import Assignment, Statement
-from lazyad.compiler.fusion import Nest
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.buffers import ARENA, SCRATCH, Access, Buffer
+from lazyad.compiler.ir.expressions import Assignment, Statement
+from lazyad.compiler.passes.assignments import ForeignCall
+from lazyad.compiler.passes.fusion import Nest
 
 _WORTH_TRYING = 4_000  # cycles of the first nest
 _WORTH_TILING = 50_000  # cycles of the whole group; waking a thread costs about that

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from math import prod
 
-from lazyad.compiler import affine
-from lazyad.compiler.kernels import COSTS
-from lazyad.compiler.tensors import Program, Tensor
+from lazyad.compiler.ir import affine
+from lazyad.compiler.ir.kernels import COSTS
+from lazyad.compiler.ir.tensors import Program, Tensor
 
 #: What a user of a tensor may demand of it.
 IN_MEMORY, IN_C_ORDER = 1, 2

@@ -1,0 +1,1 @@
+"""The forms that a program takes inside the compiler, from tensors down to kernels."""

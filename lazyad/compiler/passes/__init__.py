@@ -1,0 +1,1 @@
+"""From tensors to kernels on planned memory, one pass to a module."""

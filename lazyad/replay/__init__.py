@@ -1,0 +1,1 @@
+"""Computing a graph again: eagerly at first, and by a compiled plan once that pays."""
