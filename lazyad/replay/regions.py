@@ -1,0 +1,142 @@
+"""Eager calls of loops, branches and subgraphs, as compiled code.
+
+A region's plan is kept by the structure of its subgraphs and the layout of its arrays, so each new
+recording of the same loop finds the plan of the first. Whether a call is compiled depends on the
+call alone and never on earlier ones, so that a value which is computed again has the same bits.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy import asarray, ndarray
+
+from lazyad.graph.collector import without_collection
+from lazyad.graph.devices import OnDevice
+from lazyad.graph.errstate import errors_are_raised
+from lazyad.graph.handles import is_scalar, wrap
+from lazyad.graph.ledger import Source
+from lazyad.graph.native import native
+from lazyad.graph.nodes import leaf
+from lazyad.graph.operators import Operator
+from lazyad.graph.record import apply, unpack
+from lazyad.graph.state import Scope, local, modes
+from lazyad.graph.subgraphs import Subgraph, as_node
+from lazyad.ops.control.primitives import BRANCH, LOOP
+from lazyad.replay import limits
+from lazyad.replay.driver import PlanCache, compile_graph, nodes_to_run
+
+Record = Callable[..., Sequence[Any]]
+
+
+class _Region:
+    """The plan of `record`, which makes calls on nodes, for arrays that are laid out as these."""
+
+    @without_collection
+    def __init__(self, record: Record, arrays: Sequence[Any]) -> None:
+        source, scope = Source(may_share=False), Scope(is_staging=True)
+        inputs = [leaf(array, source) for array in arrays]
+        with modes(scope=scope, lazy=True, allowed=0):
+            outputs = list(map(as_node, record(*map(wrap, inputs))))
+        order = nodes_to_run(outputs, scope, lambda node: bool(node.sources))
+        self.plan = compile_graph(inputs, outputs, order)
+        self.scalars = [k for k, node in enumerate(outputs) if is_scalar(node)]
+        #: A plan that hands a region back to Python would gain nothing, and end up here again.
+        self.is_native = self.plan.summary.fallbacks.keys().isdisjoint((LOOP.name, BRANCH.name))
+
+    def __call__(self, arrays: Sequence[Any]) -> list[Any] | None:
+        results: list[Any] | None = self.plan(*map(asarray, arrays))
+        if results is not None:
+            for k in self.scalars:
+                results[k] = results[k][()]
+        return results
+
+
+#: The plans of all regions. One that keeps failing is the only one to be given up.
+plans = PlanCache[tuple[_Region, PlanCache[None]]]("regions")
+
+
+def _readable(array: Any) -> Any:
+    if type(array) is not ndarray:
+        return array
+    is_readable = array.flags.aligned and not any(step % array.itemsize for step in array.strides)
+    return array if is_readable else array.copy("K")
+
+
+def _compiled(
+    structure: Hashable,
+    record: Record,
+    meaning: Callable[[], Sequence[Any]],
+    arrays: Sequence[Any],
+    *,
+    seeks_error: bool = True,
+) -> Sequence[Any] | None:
+    if errors_are_raised() or local.state.debugs or OnDevice in map(type, arrays):
+        return meaning()
+    arrays = list(map(_readable, arrays))
+    key = structure, *((type(a), a.shape, a.dtype, a.strides) for a in arrays)
+    found = plans.find(key)
+    entry = found[0] if found else (_Region(record, arrays), PlanCache("a loop or branch runs"))
+    plans.prefer(key, entry)
+    region, own = entry
+    if own.obstacle or not region.is_native:
+        return meaning()
+    if (results := region(arrays)) is None and seeks_error:
+        results = list(meaning())
+        own.note_false_alarm()
+    return results
+
+
+@lru_cache(maxsize=limits.MOST_VERSIONS)
+def _calls_in(subgraph: Subgraph) -> int:
+    """Return the most calls that one run of a subgraph can make."""
+    return sum(_calls_of(call.recipe.operator, call.recipe.params) for call in subgraph.calls)
+
+
+def _calls_of(operator: Operator, settings: Mapping[str, Any], steps: int | None = None) -> int:
+    if operator is LOOP:
+        return (settings["bound"] if steps is None else steps) * max(_calls_in(settings["body"]), 1)
+    return max(map(_calls_in, settings["sides"])) if operator is BRANCH else 1
+
+
+def _call(
+    operator: Operator, arrays: Sequence[Any], settings: Mapping[str, Any], *, seeks_error: bool
+) -> tuple[Any, ...] | None:
+    steps = int(arrays[0]) if operator is LOOP else None
+    if _calls_of(operator, settings, steps) < limits.LEAST_REGION_CALLS:
+        return tuple(operator.function(*arrays, **settings))
+    # A loop that takes all the steps it may is compiled for that number, as it is under jit.
+    fixed = [np.int64(arrays[0])] if operator is LOOP and steps == settings["bound"] else []
+    kept = {name: setting for name, setting in settings.items() if name != "location"}
+    results = _compiled(
+        (operator, len(fixed), *sorted(kept.items())),
+        lambda *nodes: unpack(apply(operator, (*fixed, *nodes), settings)),
+        lambda: operator.function(*arrays, **settings),
+        [a if hasattr(a, "dtype") else asarray(a)[()] for a in arrays[len(fixed) :]],
+        seeks_error=seeks_error,
+    )
+    return None if results is None else tuple(results)
+
+
+def attempt(
+    operator: Operator, arrays: Sequence[Any], settings: Mapping[str, Any]
+) -> tuple[Any, ...] | None:
+    """Give a region's results, or None where it fails, without seeking NumPy's error."""
+    try:
+        return _call(operator, arrays, settings, seeks_error=False)
+    except (ArithmeticError, IndexError, ValueError):  # it was short enough to be left to NumPy
+        return None
+
+
+def run(subgraph: Subgraph, *arrays: Any) -> Any:
+    """Give what `subgraph.run` gives, by a plan."""
+    return _compiled(subgraph, subgraph.inline, lambda: subgraph.run(*arrays), arrays)
+
+
+def _forward(operator: Operator) -> Callable[..., Any]:
+    return lambda *arrays, **settings: _call(operator, arrays, settings, seeks_error=True)
+
+
+LOOP.forward, BRANCH.forward = _forward(LOOP), _forward(BRANCH)
+vars(native).update(run=run, attempt=attempt)
