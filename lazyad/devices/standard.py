@@ -76,6 +76,9 @@ class StandardDevice(Device):
         family = operator.family
         if family in ("guard", "pick"):
             return operator.forward(*map(on_host, values), **params)
+        if family == "check":
+            operator.forward(None, on_host(values[1]), **params)
+            family = "identity"
         if not operator.trusted:
             if isinstance(operator, Broadcasted) and not isinstance(operator.function, np.ufunc):
                 raise self.lacks(f"{operator}, a Python function of single elements")

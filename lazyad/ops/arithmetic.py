@@ -6,10 +6,15 @@ import numpy as np
 
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric
 from lazyad.graph.gradients import passed_on
+from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Method
 from lazyad.graph.record import call
 from lazyad.ops.chain import over, times
 from lazyad.ops.declare import arr, broadcasting, elementwise, implements, sample
+
+
+def is_integer(node: Node) -> bool:
+    return node.dtype is not None and node.dtype.kind in "biu"
 
 
 def binary_exponent(x: Any) -> Any:
@@ -35,19 +40,39 @@ def cast(x: Any, dtype: Any) -> Any:
 
 
 elementwise(np.positive, "real", passed_on)
-elementwise(np.negative, "real", lambda g, y, x: -g)
+elementwise(np.negative, "real", lambda g, y, x: -g, reads="-")
 elementwise(np.add, "real real", passed_on, passed_on)
-elementwise(np.subtract, "real real", passed_on, lambda g, y, a, b: -g)
+elementwise(np.subtract, "real real", passed_on, lambda g, y, a, b: -g, reads="- -")
 elementwise(
-    np.multiply, "real real", lambda g, y, a, b: times(g, b), lambda g, y, a, b: times(g, a)
+    np.multiply,
+    "real real",
+    lambda g, y, a, b: times(g, b),
+    lambda g, y, a, b: times(g, a),
+    reads="b a",
 )
 elementwise(
-    np.divide, "real real", lambda g, y, a, b: over(g, b), lambda g, y, a, b: -times(over(g, b), y)
+    np.divide,
+    "real real",
+    lambda g, y, a, b: over(g, b),
+    lambda g, y, a, b: -times(over(g, b), y),
+    reads="b yb",
 )
-elementwise(np.square, "real", lambda g, y, x: times(g, x + x), expansion=lambda x: x * x)
-elementwise(np.reciprocal, "real", lambda g, y, x: -times(g, y * y), expansion=lambda x: 1 / x)
-elementwise(np.remainder, "real positive", passed_on, lambda g, y, a, b: -times(g, a // b))
-elementwise(np.fmod, "real positive", passed_on, lambda g, y, a, b: times(g, np.rint((y - a) / b)))
+elementwise(
+    np.square, "real", lambda g, y, x: times(g, x + x), reads="x", expansion=lambda x: x * x
+)
+elementwise(
+    np.reciprocal, "real", lambda g, y, x: -times(g, y * y), reads="y", expansion=lambda x: 1 / x
+)
+elementwise(
+    np.remainder, "real positive", passed_on, lambda g, y, a, b: -times(g, a // b), reads="- ab"
+)
+elementwise(
+    np.fmod,
+    "real positive",
+    passed_on,
+    lambda g, y, a, b: times(g, np.rint((y - a) / b)),
+    reads="- yab",
+)
 
 
 def _power_by_base(g: Any, y: Any, a: Any, b: Any) -> Any:
@@ -64,8 +89,20 @@ def _power_by_exponent(g: Any, y: Any, a: Any, b: Any) -> Any:
     return times(g, y * np.log(np.where(a == 0, 1, a)))
 
 
-elementwise(np.power, "positive real", _power_by_base, _power_by_exponent)
-elementwise(np.float_power, "positive real", _power_by_base, _power_by_exponent)
+def _has_signed_exponent(a: Node, b: Node) -> bool:
+    """NumPy refuses to raise integers to a negative power."""
+    return bool(b.sources) and b.dtype is not None and b.dtype.kind == "i" and is_integer(a)
+
+
+elementwise(
+    np.power,
+    "positive real",
+    _power_by_base,
+    _power_by_exponent,
+    reads="ab ya",
+    can_raise=_has_signed_exponent,
+)
+elementwise(np.float_power, "positive real", _power_by_base, _power_by_exponent, reads="ab ya")
 
 
 def _is_complex(x: Any) -> bool:
@@ -83,20 +120,29 @@ def _sign_rule(g: Any, y: Any, x: Any) -> Any:
     return np.where(x == 0, 0, over(turn, x))
 
 
-elementwise(np.absolute, "real", _absolute_rule)
-elementwise(np.fabs, "real", _absolute_rule, expansion=np.absolute)
-elementwise(np.sign, "real", _sign_rule)
-elementwise(np.copysign, "real real", lambda g, y, a, b: times(g, np.sign(a) * np.sign(y)), None)
-elementwise(np.conjugate, "complex", lambda g, y, x: np.conjugate(g), expansion=lambda x: x)
+elementwise(np.absolute, "real", _absolute_rule, reads="x")
+elementwise(np.fabs, "real", _absolute_rule, reads="x", expansion=np.absolute)
+elementwise(np.sign, "real", _sign_rule, reads="yx")
+elementwise(
+    np.copysign,
+    "real real",
+    lambda g, y, a, b: times(g, np.sign(a) * np.sign(y)),
+    None,
+    reads="ya -",
+)
+elementwise(
+    np.conjugate, "complex", lambda g, y, x: np.conjugate(g), reads="-", expansion=lambda x: x
+)
 elementwise(
     np.heaviside,
     "real real",
     None,
     lambda g, y, a, b: np.where(a == 0, g, 0),
+    reads="- a",
     expansion=lambda a, b: np.where(a == 0, b, np.maximum(np.sign(a), 0)),
 )
 elementwise(np.nextafter, "real real", passed_on, None)
-elementwise(np.ldexp, "real index", lambda g, y, a, b: np.ldexp(g, b), None)
+elementwise(np.ldexp, "real index", lambda g, y, a, b: np.ldexp(g, b), None, reads="b -")
 
 
 def _share(g: Any, loses: Any, ties: Any) -> Any:
@@ -116,6 +162,7 @@ def _extremum(ufunc: Any, beats: Any, *, skips_nan: bool) -> None:
         "real real",
         lambda g, y, a, b: rule(g, a, b),
         lambda g, y, a, b: rule(g, b, a),
+        reads="ab ab",
         expansion=expansion if skips_nan else None,
     )
 
@@ -169,12 +216,13 @@ WHERE = broadcasting(
     None,
     lambda g, y, condition, a, b: np.where(condition, g, 0),
     lambda g, y, condition, a, b: np.where(condition, 0, g),
+    reads="- a a",
     trait=Method,
     gives_array=True,
 )
 EXPONENT = broadcasting(binary_exponent)
 REAL = broadcasting(np.real, passed_on, trait=Method)
-IMAG = broadcasting(np.imag, lambda g, y, x: g * -1j, trait=Method)
+IMAG = broadcasting(np.imag, lambda g, y, x: g * -1j, reads="-", trait=Method)
 
 
 @implements(np.divmod, samples=[sample(arr(3, 4), arr(4, domain="positive"))], arrays=0)

@@ -40,18 +40,21 @@ operators = {
         times,
         lambda c, y, g, d: times(c, d),
         lambda c, y, g, d: times_gradient(c, g),
+        reads="b a",
         ufunc=np.multiply,
     ),
     "over": broadcasting(
         over,
         lambda c, y, g, d: over(c, d),
         lambda c, y, g, d: -over(times_gradient(c, y), d),
+        reads="b yb",
         ufunc=np.divide,
     ),
     "times_gradient": broadcasting(
         times_gradient,
         lambda c, y, g, h: times_gradient(c, h),
         lambda c, y, g, h: times_gradient(c, g),
+        reads="b a",
         ufunc=np.multiply,
     ),
 }

@@ -1,12 +1,23 @@
-"""How an op is declared. Each declaration brings sample calls, on which the generic tests run."""
+"""How an op is declared. Each declaration brings sample calls, on which the generic tests run.
 
-from collections.abc import Callable, Sequence
+A primitive says which values its rules read, so that the others need not be kept for the backward
+pass. `reads` has a word for each rule, or one for a joint rule. In it `y` is the output, `a`, `b`,
+`c`... are the inputs (`x` is the first too), `+` adds all later inputs, and `-` stands for nothing.
+So a product, whose rule for each factor reads the other one, has "b a". A rule that is None or
+`passed_on` reads nothing, and if all are such then `reads` may be left out.
+
+A primitive that raises on some values has `can_raise`, and is never dropped as dead code.
+"""
+
+import sys
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from lazyad.errors import MissingRuleError, UnsupportedError, located
 from lazyad.graph.arrays import Shape, stand_in
+from lazyad.graph.gradients import passed_on
 from lazyad.graph.nodes import Node, number_type
 from lazyad.graph.operators import Broadcasted, Method, Operator, Rule
 
@@ -51,12 +62,23 @@ def sample(*args: Any, **kwargs: Any) -> Sample:
     return Sample(args, kwargs)
 
 
+def _operands(word: str) -> Container[int]:
+    found = ["yabcdefgh".index(letter) for letter in word.replace("x", "a").strip("-+")]
+    return range(*found, sys.maxsize) if word.endswith("+") else frozenset(found)
+
+
+def always(*inputs: Node, **params: Any) -> bool:
+    """The `can_raise` of an operator that has bad values of every shape and dtype."""
+    return True
+
+
 def primitive(
     function: Callable[..., Any],
     family: str,
     infer: Callable[..., tuple[Any, Any]] | None,
     *rules: Rule | None,
     trait: type[Operator] = Method,
+    reads: str | None = None,
     **fields: Any,
 ) -> Operator:
     """Declare an operator with one rule per input. Without rules, it passes no gradient."""
@@ -64,6 +86,10 @@ def primitive(
     operator.forward, operator.family, operator.infer = function, family, infer
     operator.rules, operator.trusted, operator.own_rules = rules, True, True
     operator.differentiable = bool(rules or fields.keys() & {"joint_rule", "region_rule"})
+    if reads is not None:
+        operator.reads = tuple(map(_operands, reads.split()))
+    elif rules and all(rule in (None, passed_on) for rule in rules):
+        operator.reads = ((),) * len(rules)
     for name, setting in fields.items():
         setattr(operator, name, setting)
     PRIMITIVES.append(operator)

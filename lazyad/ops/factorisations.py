@@ -12,7 +12,7 @@ from lazyad.graph.arrays import conjugated
 from lazyad.graph.nodes import Node
 from lazyad.graph.record import call, unpack
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import arr, implements, like_first, primitive, sample
+from lazyad.ops.declare import always, arr, implements, like_first, primitive, sample
 from lazyad.ops.linalg import (
     TRIANGULAR_SOLVE,
     adjoint,
@@ -49,7 +49,9 @@ def _cholesky_rule(g: Any, factor: Any, a: Any) -> Any:
     return _onto_lower_triangle(call(TRIANGULAR_SOLVE, adjoint(factor), half.mT, lower=False).mT)
 
 
-CHOLESKY = primitive(np.linalg.cholesky, "cholesky", like_first, _cholesky_rule)
+CHOLESKY = primitive(
+    np.linalg.cholesky, "cholesky", like_first, _cholesky_rule, reads="y", can_raise=always
+)
 
 
 @implements(np.linalg.cholesky, samples=[*_POSITIVE, sample(*_POSITIVE[0].args, upper=True)])
@@ -80,6 +82,8 @@ EIGH = primitive(
     "eigh",
     lambda a: ([a.shape[:-1], a.shape], [real_dtype(a), a.dtype]),
     _eigh_rule,
+    reads="y",
+    can_raise=always,
     forward=lambda a: tuple(np.linalg.eigh(a)),
 )
 
@@ -118,6 +122,8 @@ EIG = primitive(
     "stacked",
     lambda a: ([a.shape[:-1], a.shape], [np.result_type(a.dtype, 1j)] * 2),
     _eig_rule,
+    reads="ya",
+    can_raise=always,
     forward=_complex_eig,
 )
 
@@ -185,6 +191,8 @@ SVD = primitive(
     "svd",
     _infer_svd,
     _svd_rule,
+    reads="y",
+    can_raise=always,
     forward=lambda a: tuple(np.linalg.svd(a, False)),
 )
 _FULL_U, _FULL_VH = _full_factor(np.linalg.svd, 0), _full_factor(np.linalg.svd, 2)
@@ -222,6 +230,7 @@ QR = primitive(
     "stacked",
     lambda a: ([a.shape, (*a.shape[:-2], a.shape[-1], a.shape[-1])], [a.dtype] * 2),
     _qr_rule,
+    reads="y",
     forward=lambda a: tuple(np.linalg.qr(a)),
 )
 
@@ -253,6 +262,8 @@ PINV = primitive(
     "stacked",
     lambda a, cutoff: ((*a.shape[:-2], a.shape[-1], a.shape[-2]), a.dtype),
     _pinv_rule,
+    reads="ya",
+    can_raise=always,
     forward=lambda a, cutoff: np.linalg.pinv(a, cutoff),
 )
 _UNSET: Any = object()

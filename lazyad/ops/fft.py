@@ -41,7 +41,7 @@ def _transform(function: Any, rule: Rule, domain: str) -> Operator:
         row = function(np.zeros(x.shape[-1], x.dtype), n, norm=norm)
         return x.shape[:-1] + row.shape, row.dtype
 
-    operator = primitive(function, "fourier", infer, rule)
+    operator = primitive(function, "fourier", infer, rule, reads="-")
     from_half = function is np.fft.irfft
     samples = [sample(arr(2, 6, domain=domain)), sample(arr(3, 2, domain=domain), 7, 0, "ortho")]
 

@@ -137,8 +137,16 @@ def _infer_write(x: Node, value: Node, *arrays: Node, index: Index) -> tuple[Sha
     return x.shape, x.dtype
 
 
-def _has_computed_index(first: int) -> Callable[..., bool]:
-    return lambda *inputs, index: any(array.sources for array in inputs[first:])
+def _read_can_raise(x: Node, *arrays: Node, index: Index) -> bool:
+    return bool(arrays) and any(array.sources for array in arrays)
+
+
+def _write_can_raise(x: Node, value: Node, *arrays: Node, index: Index) -> bool:
+    if _read_can_raise(x, *arrays, index=index):
+        return True
+    # A scalar that an array of integers cannot hold is refused, where an array would be cast.
+    is_narrowed = x.dtype != value.dtype and x.dtype is not None and x.dtype.kind in "iu"
+    return is_narrowed and not value.shape and bool(value.sources)
 
 
 def _write(function: Callable[..., Any], *rules: Any, **fields: Any) -> Any:
@@ -150,7 +158,7 @@ def _write(function: Callable[..., Any], *rules: Any, **fields: Any) -> Any:
         partial=True,
         in_place=True,
         gives_array=True,
-        can_raise=_has_computed_index(2),
+        can_raise=_write_can_raise,
         **fields,
     )
 
@@ -160,20 +168,30 @@ GETITEM = primitive(
     "getitem",
     by_running(_get),
     lambda g, y, x, *arrays, index: Scattered(g, arrays, index),
+    reads="b+",
     forward=_get,
-    can_raise=_has_computed_index(1),
+    can_raise=_read_can_raise,
     partial=True,
 )
 SETITEM = _write(
     setitem,
     lambda g, y, x, value, *arrays, index: _Carried(g, arrays, index),
     _written_value_rule,
+    reads="c+ c+",
     forward=_set,
 )
 ADD_AT = _write(
     add_at,
     lambda g, y, x, value, *arrays, index: _Carried(g, (), None),  # type: ignore[arg-type]
     lambda g, y, x, value, *arrays, index: _part_of(g, value, arrays, index),
+    reads="- c+",
     ufunc=np.add,
 )
-LAST_WRITES = primitive(last_writes, "numpy", None)
+
+
+def _infer_last_writes(*arrays: Node, shape: Shape, index: Index) -> tuple[Shape, Any]:
+    positions = [stand_in(array.shape, array.dtype) for array in arrays]
+    return np.shape(stand_in(shape, bool)[filled(index, positions)]), np.dtype(bool)
+
+
+LAST_WRITES = primitive(last_writes, "numpy", _infer_last_writes)

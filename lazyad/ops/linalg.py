@@ -12,6 +12,7 @@ from lazyad.graph.operators import Operator
 from lazyad.graph.record import call, unpack
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import (
+    always,
     arr,
     implements,
     like_first,
@@ -58,8 +59,17 @@ def _solve_rule(g: Any, x: Any, a: Any, b: Any) -> tuple[Any, Any]:
     return -of_b @ x.mT, of_b
 
 
-SOLVE = primitive(np.linalg.solve, "solve", _infer_solve, joint_rule=_solve_rule)
-INV = primitive(np.linalg.inv, "inv", like_first, lambda g, y, a: -(y.mT @ g @ y.mT))
+SOLVE = primitive(
+    np.linalg.solve, "solve", _infer_solve, reads="ya", can_raise=always, joint_rule=_solve_rule
+)
+INV = primitive(
+    np.linalg.inv,
+    "inv",
+    like_first,
+    lambda g, y, a: -(y.mT @ g @ y.mT),
+    reads="y",
+    can_raise=always,
+)
 
 
 def solve(a: Any, b: Any, lower: bool | None = None) -> Any:
@@ -109,7 +119,12 @@ def _triangular_solve_rule(g: Any, x: Any, a: Any, b: Any, lower: bool) -> tuple
 
 
 TRIANGULAR_SOLVE: Operator = primitive(
-    triangular_solve, "triangular_solve", _infer_solve, joint_rule=_triangular_solve_rule
+    triangular_solve,
+    "triangular_solve",
+    _infer_solve,
+    reads="ya",
+    can_raise=always,
+    joint_rule=_triangular_solve_rule,
 )
 
 
@@ -126,6 +141,7 @@ SLOGDET = primitive(
     "slogdet",
     lambda a: ([a.shape[:-2]] * 2, [a.dtype, real_dtype(a)]),
     _slogdet_rule,
+    reads="ya",
     forward=lambda a: tuple(np.linalg.slogdet(a)),
 )
 
@@ -169,15 +185,18 @@ COFACTOR_CHANGE: Operator = primitive(
     like_first,
     no_derivative("np.linalg.det a third time (use slogdet)"),
     lambda g, y, a, direction: call(COFACTOR_CHANGE, a, g),
+    reads="- a",
+    can_raise=always,
 )
 COFACTORS = primitive(
-    cofactors, "cofactors", like_first, lambda g, y, a: call(COFACTOR_CHANGE, a, g)
+    cofactors, "cofactors", like_first, lambda g, y, a: call(COFACTOR_CHANGE, a, g), reads="a"
 )
 DET = primitive(
     np.linalg.det,
     "det",
     lambda a: (a.shape[:-2], a.dtype),
     lambda g, y, a: g[..., None, None] * call(COFACTORS, a),
+    reads="a",
 )
 implements(np.linalg.det, samples=_SQUARE)(lambda a: call(DET, as_square(a)))
 

@@ -10,34 +10,48 @@ from lazyad.ops.declare import arr, elementwise, implements, sample
 
 _LOG2, _LOG10 = log(2), log(10)
 
-elementwise(np.sqrt, "positive", lambda g, y, x: over(g, y + y))
-elementwise(np.cbrt, "real", lambda g, y, x: over(g, 3 * y * y))
-elementwise(np.exp, "real", lambda g, y, x: times(g, y))
-elementwise(np.exp2, "real", lambda g, y, x: times(g, _LOG2 * y))
-elementwise(np.expm1, "real", lambda g, y, x: times(g, np.exp(x)))
-elementwise(np.log, "positive", lambda g, y, x: over(g, x))
-elementwise(np.log2, "positive", lambda g, y, x: over(g, _LOG2 * x))
-elementwise(np.log10, "positive", lambda g, y, x: over(g, _LOG10 * x))
-elementwise(np.log1p, "unit", lambda g, y, x: over(g, 1 + x))
+elementwise(np.sqrt, "positive", lambda g, y, x: over(g, y + y), reads="y")
+elementwise(np.cbrt, "real", lambda g, y, x: over(g, 3 * y * y), reads="y")
+elementwise(np.exp, "real", lambda g, y, x: times(g, y), reads="y")
+elementwise(np.exp2, "real", lambda g, y, x: times(g, _LOG2 * y), reads="y")
+elementwise(np.expm1, "real", lambda g, y, x: times(g, np.exp(x)), reads="x")
+elementwise(np.log, "positive", lambda g, y, x: over(g, x), reads="x")
+elementwise(np.log2, "positive", lambda g, y, x: over(g, _LOG2 * x), reads="x")
+elementwise(np.log10, "positive", lambda g, y, x: over(g, _LOG10 * x), reads="x")
+elementwise(np.log1p, "unit", lambda g, y, x: over(g, 1 + x), reads="x")
 
-elementwise(np.sin, "real", lambda g, y, x: times(g, np.cos(x)))
-elementwise(np.cos, "real", lambda g, y, x: -times(g, np.sin(x)))
-elementwise(np.tan, "unit", lambda g, y, x: times(g, 1 + y * y))
-elementwise(np.arcsin, "unit", lambda g, y, x: over(g, np.sqrt((1 - x) * (1 + x))))
-elementwise(np.arccos, "unit", lambda g, y, x: -over(g, np.sqrt((1 - x) * (1 + x))))
-elementwise(np.arctan, "real", lambda g, y, x: over(g, 1 + x * x))
-elementwise(np.sinh, "real", lambda g, y, x: times(g, np.cosh(x)))
-elementwise(np.cosh, "real", lambda g, y, x: times(g, np.sinh(x)))
-elementwise(np.tanh, "real", lambda g, y, x: times(g, 1 - y * y))
-elementwise(np.arcsinh, "real", lambda g, y, x: over(g, np.cosh(y)))
-elementwise(np.arccosh, "above_one", lambda g, y, x: over(g, np.sqrt(x - 1) * np.sqrt(x + 1)))
-elementwise(np.arctanh, "unit", lambda g, y, x: over(g, (1 - x) * (1 + x)))
+elementwise(np.sin, "real", lambda g, y, x: times(g, np.cos(x)), reads="x")
+elementwise(np.cos, "real", lambda g, y, x: -times(g, np.sin(x)), reads="x")
+elementwise(np.tan, "unit", lambda g, y, x: times(g, 1 + y * y), reads="y")
+elementwise(np.arcsin, "unit", lambda g, y, x: over(g, np.sqrt((1 - x) * (1 + x))), reads="x")
+elementwise(np.arccos, "unit", lambda g, y, x: -over(g, np.sqrt((1 - x) * (1 + x))), reads="x")
+elementwise(np.arctan, "real", lambda g, y, x: over(g, 1 + x * x), reads="x")
+elementwise(np.sinh, "real", lambda g, y, x: times(g, np.cosh(x)), reads="x")
+elementwise(np.cosh, "real", lambda g, y, x: times(g, np.sinh(x)), reads="x")
+elementwise(np.tanh, "real", lambda g, y, x: times(g, 1 - y * y), reads="y")
+elementwise(np.arcsinh, "real", lambda g, y, x: over(g, np.cosh(y)), reads="y")
+elementwise(
+    np.arccosh, "above_one", lambda g, y, x: over(g, np.sqrt(x - 1) * np.sqrt(x + 1)), reads="x"
+)
+elementwise(np.arctanh, "unit", lambda g, y, x: over(g, (1 - x) * (1 + x)), reads="x")
 
 _ufunc: Any
 for _ufunc in np.deg2rad, np.radians:
-    elementwise(_ufunc, "real", lambda g, y, x: g * (pi / 180), expansion=lambda x: x * (pi / 180))
+    elementwise(
+        _ufunc,
+        "real",
+        lambda g, y, x: g * (pi / 180),
+        reads="-",
+        expansion=lambda x: x * (pi / 180),
+    )
 for _ufunc in np.rad2deg, np.degrees:
-    elementwise(_ufunc, "real", lambda g, y, x: g * (180 / pi), expansion=lambda x: x * (180 / pi))
+    elementwise(
+        _ufunc,
+        "real",
+        lambda g, y, x: g * (180 / pi),
+        reads="-",
+        expansion=lambda x: x * (180 / pi),
+    )
 
 
 def _over_squared_radius(g: Any, side: Any, a: Any, b: Any) -> Any:
@@ -50,12 +64,14 @@ elementwise(
     "real real",
     lambda g, y, a, b: _over_squared_radius(g, b, a, b),
     lambda g, y, a, b: -_over_squared_radius(g, a, a, b),
+    reads="ab ab",
 )
 elementwise(
     np.hypot,
     "real real",
     lambda g, y, a, b: times(g, a / np.where(y == 0, 1, y)),
     lambda g, y, a, b: times(g, b / np.where(y == 0, 1, y)),
+    reads="ya yb",
 )
 
 
@@ -70,6 +86,7 @@ def _log_of_sum(ufunc: Any, exp: Any, scale: float) -> None:
         "real real",
         lambda g, y, a, b: over(g, 1 + exp(_gap(b, a))),
         lambda g, y, a, b: over(g, 1 + exp(_gap(a, b))),
+        reads="ab ab",
         expansion=lambda a, b: np.maximum(a, b) + scale * np.log1p(exp(-abs(_gap(a, b)))),
     )
 

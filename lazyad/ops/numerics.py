@@ -67,6 +67,7 @@ CONVOLVE = primitive(
     _infer_convolve,
     lambda g, y, a, v, mode: _convolve_rule(g, a, v, mode),
     lambda g, y, a, v, mode: _convolve_rule(g, v, a, mode),
+    reads="b a",
 )
 
 

@@ -45,7 +45,9 @@ def _right_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
     return a.mT @ g
 
 
-UFUNCS[np.matmul] = primitive(np.matmul, "matmul", _infer_matmul, _left_rule, _right_rule)
+UFUNCS[np.matmul] = primitive(
+    np.matmul, "matmul", _infer_matmul, _left_rule, _right_rule, reads="b a"
+)
 SAMPLES[np.matmul] = [
     sample(arr(*left), arr(*right))
     for left, right in [
@@ -151,6 +153,7 @@ TRACE = primitive(
     "trace",
     _infer_trace,
     lambda g, y, a: ScalarIdentity(g, a.shape[-1]),
+    reads="-",
     forward=lambda a: a.trace(0, -2, -1),
 )
 

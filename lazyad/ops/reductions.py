@@ -91,15 +91,23 @@ def _prod_rule(g: Any, y: Any, x: Any, axis: Any = None, keepdims: bool = False)
     return times(_kept(g, x.shape, axis, keepdims), others)
 
 
-def _reduction(function: Any, ufunc: Any, *rules: Rule, aliases: tuple[Any, ...] = ()) -> Operator:
+def _reduction(
+    function: Any, ufunc: Any, *rules: Rule, reads: str | None = None, aliases: tuple[Any, ...] = ()
+) -> Operator:
     forward = _add_up if ufunc is np.add else partial(ufunc.reduce, axis=None)
 
     def infer(x: Node, axis: Any = None, keepdims: bool = False) -> tuple[Shape, Any]:
         axes = axes_of(len(x.shape), axis)
+        if ufunc.identity is None and not all(x.shape[k] for k in axes):
+            raise ValueError(
+                f"zero-size array to reduction operation {ufunc.__name__}, which has no identity"
+            )
         sizes = [1 if k in axes else n for k, n in enumerate(x.shape) if keepdims or k not in axes]
         return tuple(sizes), ufunc.reduce(np.ones(1, x.dtype)).dtype
 
-    operator = primitive(function, "reduction", infer, *rules, forward=forward, ufunc=ufunc)
+    operator = primitive(
+        function, "reduction", infer, *rules, reads=reads, forward=forward, ufunc=ufunc
+    )
     takes_dtype = ufunc in (np.add, np.multiply)
 
     def reduce(
@@ -121,6 +129,11 @@ def _reduction(function: Any, ufunc: Any, *rules: Rule, aliases: tuple[Any, ...]
                 raise ValueError(f"to use a where mask with {ufunc.__name__}, specify 'initial'")
             filler = initial if ufunc.identity is None else ufunc.identity
             a = np.where(np.broadcast_to(where, a.shape), a, cast(filler, a.dtype))
+        if initial is not None and ufunc.identity is None and 0 in a.shape:
+            nothing = FOLDS[np.add, "reduce"](
+                a, axis, a.dtype, None, keepdims
+            )  # zeros of the result's form
+            return nothing + cast(initial, a.dtype)
         params: dict[str, Any] = {"keepdims": True} if keepdims else {}
         if axis is not None:
             params["axis"] = axis if type(axis) is int else axes_of(a.ndim, axis)
@@ -141,10 +154,10 @@ def _reduction(function: Any, ufunc: Any, *rules: Rule, aliases: tuple[Any, ...]
     return operator
 
 
-_reduction(np.sum, np.add, _sum_rule)
-_reduction(np.prod, np.multiply, _prod_rule)
-_reduction(np.max, np.maximum, _extremum_rule, aliases=(np.amax,))
-_reduction(np.min, np.minimum, _extremum_rule, aliases=(np.amin,))
+_reduction(np.sum, np.add, _sum_rule, reads="-")
+_reduction(np.prod, np.multiply, _prod_rule, reads="x")
+_reduction(np.max, np.maximum, _extremum_rule, reads="yx", aliases=(np.amax,))
+_reduction(np.min, np.minimum, _extremum_rule, reads="yx", aliases=(np.amin,))
 _reduction(np.any, np.logical_or)
 _reduction(np.all, np.logical_and)
 
@@ -189,11 +202,13 @@ def _cumprod_rule(g: Any, y: Any, x: Any, axis: int) -> Any:
     return times(total, _shifted(y, axis))
 
 
-def _running(function: Any, ufunc: Any, rule: Rule) -> None:
+def _running(function: Any, ufunc: Any, rule: Rule, reads: str) -> None:
     def infer(x: Node, axis: int) -> tuple[Shape, Any]:
         return x.shape, ufunc.reduce(np.ones(1, x.dtype)).dtype
 
-    operator = primitive(function, "scan", infer, rule, forward=ufunc.accumulate, ufunc=ufunc)
+    operator = primitive(
+        function, "scan", infer, rule, reads=reads, forward=ufunc.accumulate, ufunc=ufunc
+    )
 
     @implements(function, samples=[sample(arr(2, 3)), sample(arr(2, 5, 9), -2)])
     def running(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
@@ -205,5 +220,5 @@ def _running(function: Any, ufunc: Any, rule: Rule) -> None:
     FOLDS[ufunc, "accumulate"] = running
 
 
-_running(np.cumsum, np.add, _cumsum_rule)
-_running(np.cumprod, np.multiply, _cumprod_rule)
+_running(np.cumsum, np.add, _cumsum_rule, "-")
+_running(np.cumprod, np.multiply, _cumprod_rule, "yx")

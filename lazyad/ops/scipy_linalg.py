@@ -153,6 +153,7 @@ LU = primitive(
     "numpy",
     lambda a: ([a.shape, a.shape[:1]], [a.dtype, np.dtype(np.intc)]),
     _lu_rule,
+    reads="y",
     forward=lambda a: linalg.lu_factor(a, check_finite=False),
 )
 
@@ -192,7 +193,7 @@ def _expm_rule(g: Any, y: Any, a: Any) -> Any:
     return call(EXPM, np.concatenate(rows, -2))[..., :n, n:] * size
 
 
-EXPM: Operator = primitive(linalg.expm, "stacked", like_first, _expm_rule)
+EXPM: Operator = primitive(linalg.expm, "stacked", like_first, _expm_rule, reads="a")
 implements(linalg.expm, samples=[sample(arr(3, 3)), sample(arr(2, 2, 2))])(
     lambda A: call(EXPM, as_square(A))
 )

@@ -108,7 +108,8 @@ def _extremum_skipping_nan(function: Any, plain: Any, ufunc: Any, worst: float) 
         if a.dtype.kind not in "fc":
             options = {} if initial is None else {"initial": initial}
             return plain(a, axis, keepdims=keepdims, where=where, **options)
-        best = plain(np.where(counts, a, worst), axis, keepdims=keepdims)
+        start = worst if initial is not None and 0 in a.shape else None
+        best = plain(np.where(counts, a, worst), axis, keepdims=keepdims, initial=start)
         best = np.where(np.any(counts, axis, keepdims=keepdims), best, np.nan)[()]
         return best if initial is None else ufunc(best, initial)
 

@@ -69,14 +69,16 @@ def _inverse(axes: Sequence[int]) -> list[int]:
 
 
 def _view(function: Any, forward: Any, rule: Any) -> Any:
-    return primitive(function, "view", by_running(forward), rule, forward=forward, gives_array=True)
+    return primitive(
+        function, "view", by_running(forward), rule, reads="-", forward=forward, gives_array=True
+    )
 
 
 TRANSPOSE = _view(np.transpose, _transpose, lambda g, y, x, axes: g.transpose(_inverse(axes)))
 RESHAPE = _view(np.reshape, _reshape, lambda g, y, x, shape: g.reshape(x.shape))
 BROADCAST = _view(np.broadcast_to, np.broadcast_to, lambda g, y, x, shape: g)
 DIAGONAL = _view(np.diagonal, _diagonal, lambda g, y, x, offset, writeable: OnDiagonal(g, offset))
-COPY = broadcasting(np.copy, lambda g, y, x, order: g, trait=Method, gives_array=True)
+COPY = broadcasting(np.copy, lambda g, y, x, order: g, reads="-", trait=Method, gives_array=True)
 
 
 def as_shape(shape: Any) -> Shape:
