@@ -64,7 +64,7 @@ def sample(*args: Any, **kwargs: Any) -> Sample:
 
 def _operands(word: str) -> Container[int]:
     found = ["yabcdefgh".index(letter) for letter in word.replace("x", "a").strip("-+")]
-    return range(*found, sys.maxsize) if word.endswith("+") else frozenset(found)
+    return range(found[0], sys.maxsize) if word.endswith("+") else frozenset(found)
 
 
 def always(*inputs: Node, **params: Any) -> bool:

@@ -12,7 +12,7 @@ from lazyad.graph.operators import Operator
 from lazyad.graph.record import call, unpack
 from lazyad.graph.state import no_grad
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import arr, implements, like_first, primitive, sample, unsupported
+from lazyad.ops.declare import always, arr, implements, like_first, primitive, sample, unsupported
 from lazyad.ops.joining import as_array
 from lazyad.ops.linalg import TRIANGULAR_SOLVE, adjoint, as_floating, as_square, eye_like
 from lazyad.ops.subscripts import subscript
@@ -147,7 +147,7 @@ def _lu_rule(grads: Any, outputs: Any, a: Any) -> Any:
     return np.take(permuted, np.argsort(call(ROW_ORDER, pivots)), 0)
 
 
-ROW_ORDER = primitive(row_order, "numpy", lambda pivots: (pivots.shape, np.dtype(np.intp)))
+ROW_ORDER = primitive(row_order, "numpy", lambda pivots: (pivots.shape, np.dtype(np.intp)), can_raise=always)
 LU = primitive(
     linalg.lu_factor,
     "numpy",
@@ -193,7 +193,7 @@ def _expm_rule(g: Any, y: Any, a: Any) -> Any:
     return call(EXPM, np.concatenate(rows, -2))[..., :n, n:] * size
 
 
-EXPM: Operator = primitive(linalg.expm, "stacked", like_first, _expm_rule, reads="a")
+EXPM: Operator = primitive(linalg.expm, "stacked", like_first, _expm_rule, reads="a", can_raise=always)
 implements(linalg.expm, samples=[sample(arr(3, 3)), sample(arr(2, 2, 2))])(
     lambda A: call(EXPM, as_square(A))
 )
