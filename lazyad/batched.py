@@ -13,6 +13,7 @@ from numpy.linalg import LinAlgError
 from lazyad.library import public
 from lazyad.ops import factorisations, linalg, products
 from lazyad.ops.joining import as_array
+from lazyad.ops.markers import checked
 from lazyad.ops.structured import (
     Matrices,
     ScalarIdentity,
@@ -47,11 +48,6 @@ def _square(a: Any) -> Any:
     return linalg.as_square(a)
 
 
-def _refuse(where: Any, message: str) -> None:
-    if np.any(where):
-        raise LinAlgError(message)
-
-
 @public
 def matmul(a: Any, b: Any, *, transpose_a: bool = False, transpose_b: bool = False) -> Any:
     """Multiply matrices, either of which may be transposed first."""
@@ -82,8 +78,8 @@ def inv(a: Any) -> Any:
     """Invert each matrix."""
     if not isinstance(a := _square(a), ScalarIdentity):
         return np.linalg.inv(a)
-    _refuse(a.scalars == 0, "Singular matrix")
-    return ScalarIdentity(1 / a.scalars, a.k)
+    scalars = checked(a.scalars, a.scalars == 0, LinAlgError, "Singular matrix")
+    return ScalarIdentity(1 / scalars, a.k)
 
 
 _solve = Dispatcher("solve")
@@ -141,8 +137,9 @@ def cholesky(a: Any, *, upper: bool = False) -> Any:
     """Return each matrix's Cholesky factor, from its lower or its upper triangle."""
     if not isinstance(a := _square(a), ScalarIdentity):
         return np.linalg.cholesky(a, upper=upper)
-    _refuse(~(a.scalars.real > 0), "Matrix is not positive definite")
-    return ScalarIdentity(np.sqrt(a.scalars.real).astype(a.dtype), a.k)
+    scalars = a.scalars.real
+    scalars = checked(scalars, ~(scalars > 0), LinAlgError, "Matrix is not positive definite")
+    return ScalarIdentity(np.sqrt(scalars).astype(a.dtype), a.k)
 
 
 @public

@@ -10,10 +10,15 @@ from lazyad.nn.activations import floats, log_softmax, softplus
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.chain import times
 from lazyad.ops.joining import as_array
+from lazyad.ops.markers import checked
 
 
 class LabelError(LazyadError, ValueError, IndexError):
     """A label names no class."""
+
+
+def _bad_label(cause: str) -> Exception:
+    return LabelError(located(cause, "Number the classes from 0."))
 
 
 def _targets_for(logits: Any, targets: Any) -> Any:
@@ -49,9 +54,7 @@ def sparse_softmax_cross_entropy(logits: Any, labels: Any, axis: int = -1) -> An
     if labels.shape != logits.shape[:-1]:
         raise ValueError(f"labels of shape {labels.shape} do not fit {logits.shape[:-1]} examples")
     classes = logits.shape[-1]
-    if np.any((labels < 0) | (labels >= classes)):
-        found = f"{int(np.min(labels))} to {int(np.max(labels))}"
-        cause = f"a label is out of range: they run from {found}, with {classes} classes"
-        raise LabelError(located(cause, f"Number the classes from 0 to {classes - 1}."))
+    cause = f"a label is out of range for {classes} classes"
+    labels = checked(labels, (labels < 0) | (labels >= classes), _bad_label, cause)
     is_chosen = labels[..., None] == np.arange(classes)
     return -np.sum(np.where(is_chosen, log_softmax(logits), 0), -1)

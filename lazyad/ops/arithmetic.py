@@ -6,11 +6,13 @@ import numpy as np
 
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric
 from lazyad.graph.gradients import passed_on
+from lazyad.graph.handles import ArrayNode
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Method
 from lazyad.graph.record import call
 from lazyad.ops.chain import over, times
 from lazyad.ops.declare import arr, broadcasting, elementwise, implements, sample
+from lazyad.ops.kinks import MAGNITUDES, beyond_kink
 
 
 def is_integer(node: Node) -> bool:
@@ -76,17 +78,23 @@ elementwise(
 
 
 def _power_by_base(g: Any, y: Any, a: Any, b: Any) -> Any:
-    if type(b) in PYTHON_NUMBERS:
-        if b == 2:
-            return times(g, a + a)
-        return times(g, b * np.power(cast(a, g.dtype), b - 1)) if b else None
-    b = cast(b, g.dtype)
-    return times(g, b * np.power(a, np.where((a == 0) & (b == 0), 0, b - 1)))
+    if type(b) not in PYTHON_NUMBERS:
+        b = cast(b, g.dtype)
+        return times(g, times(np.power(a, np.where((a == 0) & (b == 0), 0, b - 1)), b))
+    if b in (0, 2):
+        return times(g, a + a) if b else None
+    result = times(g, b * np.power(cast(a, g.dtype), b - 1))
+    if isinstance(a, ArrayNode) and type(b) is not complex:
+        if 0 < b < 1:
+            return beyond_kink(result, g, a, a, is_steep=True)
+        if b > 2 and a.node.operator in MAGNITUDES:  # this flattens the kink to second order
+            return np.where(a == 0, 0, result)
+    return result
 
 
 def _power_by_exponent(g: Any, y: Any, a: Any, b: Any) -> Any:
     a = cast(a, g.dtype)
-    return times(g, y * np.log(np.where(a == 0, 1, a)))
+    return times(g, times(y, np.log(np.where(a == 0, 1, a))))
 
 
 def _has_signed_exponent(a: Node, b: Node) -> bool:
@@ -110,7 +118,8 @@ def _is_complex(x: Any) -> bool:
 
 
 def _absolute_rule(g: Any, y: Any, x: Any) -> Any:
-    return times(g, np.conjugate(np.sign(x)) if _is_complex(x) else np.sign(x))
+    slope = np.conjugate(np.sign(x)) if _is_complex(x) else np.sign(x)
+    return beyond_kink(times(g, slope), g, x, x)
 
 
 def _sign_rule(g: Any, y: Any, x: Any) -> Any:

@@ -16,12 +16,15 @@ from lazyad.ops.declare import always, arr, implements, like_first, primitive, s
 from lazyad.ops.linalg import (
     TRIANGULAR_SOLVE,
     adjoint,
+    as_finite,
     as_floating,
     as_square,
     eye_like,
     real_dtype,
 )
-from lazyad.ops.statistics import squared_magnitude
+from lazyad.ops.markers import DIFFERENTIATED_AS
+from lazyad.ops.spectra import Gaps, differences, unless_blurred, unless_defective
+from lazyad.ops.squares import squared_magnitude
 
 _POSITIVE = [sample(arr(*shape, domain="definite")) for shape in [(3, 3), (9, 2, 2), (2, 7, 7)]]
 _OBLONG = [sample(arr(*shape)) for shape in [(3, 3), (2, 4, 2), (2, 4)]]
@@ -36,6 +39,10 @@ def _as_matrices(a: Any) -> Any:
             f"{a.ndim}-dimensional array given. Array must be at least two-dimensional"
         )
     return as_floating(a)
+
+
+def _diagonal(a: Any) -> Any:
+    return np.diagonal(a, 0, -2, -1)
 
 
 def _onto_lower_triangle(grad: Any) -> Any:
@@ -60,21 +67,21 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Any:
     return call(CHOLESKY, a.mT).mT if upper else call(CHOLESKY, a)
 
 
-def _over_gaps(numerators: Any, values: Any, what: str) -> Any:
-    """Divide entry (i, j) by `values[j] - values[i]`, and give 0 on the diagonal."""
-    gaps, apart = values[..., None, :] - values[..., None], eye_like(values) == 0
-    noise = 8 * np.finfo(values.dtype).eps * np.max(np.abs(values), -1)[..., None, None]
-    if np.any(apart & (np.abs(gaps) <= noise)):
-        raise LinAlgError(f"{what}vectors have no derivative where their values are equal")
-    return np.where(apart, numerators / np.where(apart, gaps, 1), 0)
-
-
 def _eigh_rule(grads: Any, outputs: Any, a: Any) -> Any:
     (of_values, of_vectors), (values, vectors) = grads, outputs
     inner = 0 if of_values is None else of_values[..., None] * eye_like(a)
     if of_vectors is not None:
-        inner = inner + _over_gaps(vectors.mT @ of_vectors, values, "eigen")
+        gaps = Gaps(values)
+        (of_vectors,) = gaps.admit(of_values, [of_vectors], vectors)
+        inner = inner + gaps.divided(vectors.mT @ of_vectors, differences(values))
     return _onto_lower_triangle(conjugated(vectors) @ inner @ vectors.mT)
+
+
+def _eigh_tangent(tangents: Any, outputs: Any, a: Any) -> tuple[Any, Any]:
+    (values, vectors), half = outputs, np.tril(tangents[0]) * (1 - 0.5 * eye_like(a))
+    turned, gaps = adjoint(vectors) @ (half + adjoint(half)) @ vectors, Gaps(values)
+    of_vectors = gaps.known(vectors @ gaps.divided(turned, differences(values)))
+    return np.real(_diagonal(turned)), of_vectors
 
 
 EIGH = primitive(
@@ -82,6 +89,7 @@ EIGH = primitive(
     "eigh",
     lambda a: ([a.shape[:-1], a.shape], [real_dtype(a), a.dtype]),
     _eigh_rule,
+    tangent_rule=_eigh_tangent,
     reads="y",
     can_raise=always,
     forward=lambda a: tuple(np.linalg.eigh(a)),
@@ -109,12 +117,24 @@ def _eig_rule(grads: Any, outputs: Any, a: Any) -> Any:
     (of_values, of_vectors), (values, vectors) = grads, outputs
     inner = 0 if of_values is None else of_values[..., None] * eye_like(a)
     if of_vectors is not None:
-        turned = vectors.mT @ of_vectors
+        gaps = Gaps(values)
+        turned = vectors.mT @ gaps.admit(of_values, [of_vectors], vectors)[0]
         # Each vector keeps its length of 1.
-        lengthening = np.real(np.diagonal(turned, 0, -2, -1))[..., None, :]
+        lengthening = np.real(_diagonal(turned))[..., None, :]
         turned = turned - vectors.mT @ np.conjugate(vectors) * lengthening
-        inner = inner + _over_gaps(turned, values, "eigen")
-    return np.linalg.solve(vectors.mT, inner @ vectors.mT)
+        inner = inner + gaps.divided(turned, differences(values))
+    inverse = np.linalg.inv(vectors)
+    return unless_defective(inverse.mT @ inner @ vectors.mT, inner, a, values, vectors, inverse)
+
+
+def _eig_tangent(tangents: Any, outputs: Any, a: Any) -> tuple[Any, Any]:
+    values, vectors = outputs
+    inverse, gaps = np.linalg.inv(vectors), Gaps(values)
+    turned = inverse @ tangents[0] @ vectors
+    moved = vectors @ gaps.divided(turned, differences(values))
+    moved = moved - vectors * np.real(np.sum(np.conjugate(vectors) * moved, -2, keepdims=True))
+    of_values = unless_blurred(_diagonal(turned), a, values, vectors, inverse)
+    return of_values, gaps.known(moved) * gaps.unless(np.isnan(of_values))[..., None, :]
 
 
 EIG = primitive(
@@ -122,6 +142,7 @@ EIG = primitive(
     "stacked",
     lambda a: ([a.shape[:-1], a.shape], [np.result_type(a.dtype, 1j)] * 2),
     _eig_rule,
+    tangent_rule=_eig_tangent,
     reads="ya",
     can_raise=always,
     forward=_complex_eig,
@@ -140,24 +161,90 @@ def eig(a: Any) -> Any:
 implements(np.linalg.eigvals, samples=_OBLONG[:1])(lambda a: eig(a)[0])
 
 
+@implements(np.roots, samples=[sample(arr(4, domain="positive"))])
+def roots(p: Any) -> Any:
+    if (p := np.atleast_1d(p)).ndim != 1:
+        raise ValueError("Input must be a rank-1 array.")
+    if not np.any(p):
+        return np.array([])
+    p, first, zeros = as_floating(p), int(np.argmax(p != 0)), int(np.argmax(p[::-1] != 0))
+    found = _companion_roots(p[first : len(p) - zeros])
+    if zeros:  # NumPy strips these coefficients, but the roots depend on them
+        found, moving = (
+            np.hstack([found, np.zeros(zeros, found.dtype)]),
+            _companion_roots(p[first:]),
+        )
+        nearest = np.argmin(np.abs(found[:, None] - moving), -1)
+        found = call(DIFFERENTIATED_AS, found, moving[nearest])
+    # A leading zero has no derivative: any change of it brings in another root.
+    return call(DIFFERENTIATED_AS, found, found + np.nan * np.sum(p[:first])) if first else found
+
+
+def _companion_roots(p: Any) -> Any:
+    if len(p) == 1:
+        return np.array([])
+    return np.linalg.eigvals(
+        np.vstack([-p[1:] / p[0], np.eye(len(p) - 2, len(p) - 1, dtype=p.dtype)])
+    )
+
+
+def _reduced_svd(a: Any) -> tuple[Any, ...]:
+    if np.isfinite(a).all():
+        return tuple(np.linalg.svd(a, False))
+    # LAPACK would never return with the vectors of such a matrix. Its values are NaN, or an error.
+    is_finite = np.isfinite(a).all((-2, -1), keepdims=True)
+    u, _, vh = np.linalg.svd(np.where(is_finite, a, 0), False)
+    return np.where(is_finite, u, np.nan), np.linalg.svdvals(a), np.where(is_finite, vh, np.nan)
+
+
+def _gaps_of_squares(s: Any) -> Any:
+    return differences(s) * (s[..., None, :] + s[..., None])
+
+
 def _svd_rule(grads: Any, outputs: Any, a: Any) -> Any:
     (of_u, of_s, of_vh), (u, s, vh) = grads, outputs
     u, vh, rows, columns = conjugated(u), conjugated(vh), s[..., None], s[..., None, :]
     inner = 0 if of_s is None else of_s[..., None] * eye_like(s)
-    outer = 0
+    if of_u is None and of_vh is None:
+        return u @ inner @ vh
+    is_tall, is_wide = a.shape[-2] > a.shape[-1], a.shape[-2] < a.shape[-1]
+    has_phase = a.dtype.kind == "c"
+    divides = (of_u is not None and (is_tall or has_phase)) or (of_vh is not None and is_wide)
+    gaps, outer = Gaps(s, from_zero=divides), 0
+    of_u, of_v = gaps.admit(of_s, [of_u, None if of_vh is None else of_vh.mT], u)
+    divisors = np.where(columns == 0, 1, columns)  # only an idle vector gets here with 0
     if of_u is not None:
         turned = adjoint(u) @ of_u
-        inner = inner + _over_gaps(turned - adjoint(turned), s * s, "singular ") * columns
-        if a.dtype.kind == "c":
-            inner = inner + np.imag(turned) * eye_like(s) / columns * 1j
-        if a.shape[-2] > a.shape[-1]:
-            outer = ((of_u - u @ turned) / columns) @ vh
-    if of_vh is not None:
-        turned = vh @ adjoint(of_vh)
-        inner = inner + rows * _over_gaps(turned - adjoint(turned), s * s, "singular ")
-        if a.shape[-2] < a.shape[-1]:
-            outer = u @ ((of_vh - adjoint(turned) @ vh) / rows)
+        inner = inner + gaps.divided(turned - adjoint(turned), _gaps_of_squares(s)) * columns
+        if has_phase:
+            inner = inner + np.imag(turned) * eye_like(s) / divisors * 1j
+        if is_tall:
+            outer = ((of_u - u @ turned) / divisors) @ vh
+    if of_v is not None:
+        turned = vh @ conjugated(of_v)
+        inner = inner + rows * gaps.divided(turned - adjoint(turned), _gaps_of_squares(s))
+        if is_wide:
+            outer = u @ ((of_v.mT - adjoint(turned) @ vh) / divisors.mT)
     return u @ inner @ vh + outer
+
+
+def _svd_tangent(tangents: Any, outputs: Any, a: Any) -> tuple[Any, Any, Any]:
+    (change,), (u, s, vh) = tangents, outputs
+    v, columns = adjoint(vh), s[..., None, :]
+    turned, divisors = adjoint(u) @ change @ v, np.where(columns == 0, 1, columns)
+
+    def of_side(own: Any, other: Any, change: Any, turned: Any, has_phase: bool) -> Any:
+        is_long = own.shape[-2] > own.shape[-1]
+        gaps, scaled = Gaps(s, from_zero=is_long or has_phase), turned * columns
+        inner = gaps.divided(scaled + adjoint(scaled), _gaps_of_squares(s))
+        moved = own @ (
+            inner + np.imag(turned) * eye_like(s) / divisors * 1j if has_phase else inner
+        )
+        return gaps.known(moved + (change @ other - own @ turned) / divisors if is_long else moved)
+
+    of_u = of_side(u, v, change, turned, a.dtype.kind == "c")
+    of_v = of_side(v, u, adjoint(change), adjoint(turned), False)
+    return of_u, np.real(_diagonal(turned)), adjoint(of_v)
 
 
 def _infer_svd(a: Node) -> tuple[Any, Any]:
@@ -170,10 +257,13 @@ def _full_factor(function: Any, position: int, **options: Any) -> Any:
     """Declare a square factor, whose columns beyond the matrix's rank are an arbitrary basis."""
 
     def full_factor(a: Any) -> Any:
-        return function(a, **options)[position]
+        return function(as_finite(a) if function is np.linalg.svd else a, **options)[position]
 
     return primitive(
-        full_factor, "stacked", lambda a: ((*a.shape[:-2], *[max(a.shape[-2:])] * 2), a.dtype)
+        full_factor,
+        "stacked",
+        lambda a: ((*a.shape[:-2], *[max(a.shape[-2:])] * 2), a.dtype),
+        can_raise=always,
     )
 
 
@@ -191,9 +281,10 @@ SVD = primitive(
     "svd",
     _infer_svd,
     _svd_rule,
+    tangent_rule=_svd_tangent,
     reads="y",
     can_raise=always,
-    forward=lambda a: tuple(np.linalg.svd(a, False)),
+    forward=_reduced_svd,
 )
 _FULL_U, _FULL_VH = _full_factor(np.linalg.svd, 0), _full_factor(np.linalg.svd, 2)
 _FULL_Q = _full_factor(np.linalg.qr, 0, mode="complete")
@@ -264,7 +355,7 @@ PINV = primitive(
     _pinv_rule,
     reads="ya",
     can_raise=always,
-    forward=lambda a, cutoff: np.linalg.pinv(a, cutoff),
+    forward=lambda a, cutoff: np.linalg.pinv(as_finite(a), cutoff),
 )
 _UNSET: Any = object()
 

@@ -20,7 +20,8 @@ from lazyad.ops.declare import (
     primitive,
     sample,
 )
-from lazyad.ops.statistics import root_of_squares, squared_magnitude
+from lazyad.ops.markers import checked
+from lazyad.ops.squares import root_of, squared_magnitude
 
 _SQUARE = [sample(arr(*shape, domain="invertible")) for shape in [(3, 3), (9, 2, 2), (2, 7, 7)]]
 SlogdetResult: Any = type(np.linalg.slogdet([[1.0]]))
@@ -34,6 +35,11 @@ def as_square(a: Any) -> Any:
     if len(shape := a.shape) < 2 or shape[-1] != shape[-2]:
         raise LinAlgError(f"Last 2 dimensions of the array must be square, not {shape}")
     return as_floating(a)
+
+
+def as_finite(a: Any) -> Any:
+    """Check a matrix for LAPACK's SVD, which never returns from some that hold inf."""
+    return checked(a, ~np.isfinite(a), LinAlgError, "SVD did not converge")
 
 
 def adjoint(a: Any) -> Any:
@@ -152,7 +158,7 @@ def slogdet(a: Any) -> Any:
 
 
 def _in_singular_basis(a: Any) -> tuple[Any, Any, Any, Any]:
-    u, s, vh = np.linalg.svd(a)
+    u, s, vh = np.linalg.svd(as_finite(a))
     return u.conj(), s, vh.conj(), (np.linalg.det(u) * np.linalg.det(vh))[..., None, None]
 
 
@@ -212,7 +218,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     if len(axes) not in (1, 2) and not (ord is None and axis is None):
         raise ValueError("Improper number of dimensions to norm.")
     if ord is None or ord == ("fro" if len(axes) == 2 else 2):
-        return root_of_squares(np.sum(squared_magnitude(x), axes, keepdims=keepdims))
+        return root_of(np.sum(squared_magnitude(x), axes, keepdims=True), x, 1, axes, keepdims)
     if ord in (2, -2, "nuc") and len(axes) == 2:
         values = np.linalg.svdvals(np.moveaxis(x, axes, (-2, -1)))
         result = {2: np.max, -2: np.min, "nuc": np.sum}[ord](values, -1)  # type: ignore[operator]
@@ -227,7 +233,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     elif np.isfinite(ord):
         total = np.sum(size**ord, axes, keepdims=keepdims)
         return np.where(total == 0, 0, total ** (1 / ord))[()]
-    return (np.max if ord > 0 else np.min)(size, axes, keepdims=keepdims)
+    if ord > 0:
+        return np.max(size, axes, keepdims=keepdims, initial=0 if 0 in x.shape else None)
+    return np.min(size, axes, keepdims=keepdims)
 
 
 @implements(np.linalg.cond, samples=[_SQUARE[0], sample(*_SQUARE[1].args, "fro")])

@@ -9,8 +9,12 @@ from typing import Any
 import numpy as np
 
 from lazyad.graph.gradients import passed_on
+from lazyad.graph.handles import wrap
+from lazyad.graph.ledger import VARIABLES, ledger
+from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Operator, Rule
-from lazyad.graph.record import call
+from lazyad.graph.record import apply, call
+from lazyad.graph.state import no_grad
 from lazyad.ops.declare import always, like_first, primitive
 
 
@@ -46,3 +50,37 @@ def checked(x: Any, fails: Any, error: Callable[[str], Exception], message: str)
     if isinstance(fails, np.bool_):
         return check(x, fails, error=error, message=message)
     return call(CHECK, x, fails, error=error, message=message)
+
+
+def differentiated_as(value: Any, equal: Any) -> Any:
+    """Give `value`, with the derivatives of another way to compute it."""
+    return value
+
+
+DIFFERENTIATED_AS = marker(differentiated_as, None, passed_on)
+
+
+def rerouted(operator: Operator, args: Sequence[Any], equal: Any, floor: float) -> Any:
+    """Record a call that has the derivatives of `equal`, where its own would be 0 times inf.
+
+    That is where its first argument is at most `floor`. Inside a transform all the gradient takes
+    the other way, which is quicker. In a graph of Variables the argument's own gradient can be
+    asked for, so there the other elements take the usual one.
+    """
+    if args[0].node.active & VARIABLES:
+        value = apply(operator, args)
+        equal = np.where(np.abs(args[0]) <= floor, equal, value)
+    else:
+        with no_grad():
+            value = apply(operator, args)
+    return apply(DIFFERENTIATED_AS, (value, equal))
+
+
+def passes_gradient(node: Node) -> bool:
+    """Tell whether every derivative level of a node's inputs flows through it."""
+    return not any(parent.active & ledger.live & ~node.active for parent in node.inputs)
+
+
+def moved_alike(step: Node, array: Any) -> Any:
+    """Apply a recorded subscript or view to another array."""
+    return apply(step.operator, (array, *map(wrap, step.inputs[1:])), step.params)

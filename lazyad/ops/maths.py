@@ -5,13 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from lazyad.graph.handles import ArrayNode
 from lazyad.ops.chain import over, times
 from lazyad.ops.declare import arr, elementwise, implements, sample
+from lazyad.ops.kinks import beyond_kink, steeply
 
 _LOG2, _LOG10 = log(2), log(10)
 
-elementwise(np.sqrt, "positive", lambda g, y, x: over(g, y + y), reads="y")
-elementwise(np.cbrt, "real", lambda g, y, x: over(g, 3 * y * y), reads="y")
+
+def _tanh_rule(g: Any, y: Any, x: Any) -> Any:
+    # 1 - y * y would lose the tails. Compiled code has exp inline, and NumPy needs fewer calls.
+    if not isinstance(x, ArrayNode) and g.dtype.kind == "f":
+        size = np.cosh(x)
+        return over(g, size * size)
+    small = np.exp(np.where(np.real(x) < 0, x + x, -(x + x)))
+    return times(g, 4 * small / ((1 + small) * (1 + small)))
+
+
+elementwise(np.sqrt, "positive", lambda g, y, x: steeply(g, y + y), reads="y")
+elementwise(np.cbrt, "real", lambda g, y, x: steeply(g, 3 * y * y), reads="y")
 elementwise(np.exp, "real", lambda g, y, x: times(g, y), reads="y")
 elementwise(np.exp2, "real", lambda g, y, x: times(g, _LOG2 * y), reads="y")
 elementwise(np.expm1, "real", lambda g, y, x: times(g, np.exp(x)), reads="x")
@@ -23,15 +35,15 @@ elementwise(np.log1p, "unit", lambda g, y, x: over(g, 1 + x), reads="x")
 elementwise(np.sin, "real", lambda g, y, x: times(g, np.cos(x)), reads="x")
 elementwise(np.cos, "real", lambda g, y, x: -times(g, np.sin(x)), reads="x")
 elementwise(np.tan, "unit", lambda g, y, x: times(g, 1 + y * y), reads="y")
-elementwise(np.arcsin, "unit", lambda g, y, x: over(g, np.sqrt((1 - x) * (1 + x))), reads="x")
-elementwise(np.arccos, "unit", lambda g, y, x: -over(g, np.sqrt((1 - x) * (1 + x))), reads="x")
+elementwise(np.arcsin, "unit", lambda g, y, x: steeply(g, np.sqrt((1 - x) * (1 + x))), reads="x")
+elementwise(np.arccos, "unit", lambda g, y, x: -steeply(g, np.sqrt((1 - x) * (1 + x))), reads="x")
 elementwise(np.arctan, "real", lambda g, y, x: over(g, 1 + x * x), reads="x")
 elementwise(np.sinh, "real", lambda g, y, x: times(g, np.cosh(x)), reads="x")
 elementwise(np.cosh, "real", lambda g, y, x: times(g, np.sinh(x)), reads="x")
-elementwise(np.tanh, "real", lambda g, y, x: times(g, 1 - y * y), reads="y")
+elementwise(np.tanh, "real", _tanh_rule, reads="x")
 elementwise(np.arcsinh, "real", lambda g, y, x: over(g, np.cosh(y)), reads="y")
 elementwise(
-    np.arccosh, "above_one", lambda g, y, x: over(g, np.sqrt(x - 1) * np.sqrt(x + 1)), reads="x"
+    np.arccosh, "above_one", lambda g, y, x: steeply(g, np.sqrt(x - 1) * np.sqrt(x + 1)), reads="x"
 )
 elementwise(np.arctanh, "unit", lambda g, y, x: over(g, (1 - x) * (1 + x)), reads="x")
 
@@ -56,7 +68,11 @@ for _ufunc in np.rad2deg, np.degrees:
 
 def _over_squared_radius(g: Any, side: Any, a: Any, b: Any) -> Any:
     radius = np.hypot(a, b)  # its square alone would overflow or underflow
-    return times(g, side / radius / radius)
+    return times(g, np.where(radius == np.inf, 0, side / radius / radius))
+
+
+def _hypot_rule(g: Any, y: Any, side: Any) -> Any:
+    return beyond_kink(times(g, side / np.where(y == 0, 1, y)), g, y, side)
 
 
 elementwise(
@@ -69,8 +85,8 @@ elementwise(
 elementwise(
     np.hypot,
     "real real",
-    lambda g, y, a, b: times(g, a / np.where(y == 0, 1, y)),
-    lambda g, y, a, b: times(g, b / np.where(y == 0, 1, y)),
+    lambda g, y, a, b: _hypot_rule(g, y, a),
+    lambda g, y, a, b: _hypot_rule(g, y, b),
     reads="ya yb",
 )
 

@@ -14,6 +14,7 @@ from lazyad.ops.aliasing import following
 from lazyad.ops.arithmetic import IMAG, REAL, WHERE, cast
 from lazyad.ops.declare import MASK, arr, implements, primitive, sample
 from lazyad.ops.joining import as_array
+from lazyad.ops.markers import checked
 from lazyad.ops.subscripts import nonzero, subscript
 from lazyad.ops.views import along
 
@@ -127,8 +128,7 @@ def extract(condition: Any, arr: Any) -> Any:
 @implements(np.choose, samples=[sample(_POSITIONS % 3, [arr(4), arr(4), arr()])])
 def choose(a: Any, choices: Any) -> Any:
     a, *options = np.broadcast_arrays(a, *map(as_array, choices))
-    if np.any(a < 0):
-        raise ValueError("invalid entry in choice array")
+    a = checked(a, (a < 0) | (a >= len(options)), ValueError, "invalid entry in choice array")
     return take_along_axis(np.stack(options), cast(a, np.intp)[None], 0)[0]
 
 

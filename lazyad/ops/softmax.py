@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from lazyad.graph.gradients import passed_on
-from lazyad.graph.handles import ArrayNode, wrap
+from lazyad.graph.handles import wrap
 from lazyad.graph.operators import Operator
-from lazyad.graph.record import apply
+from lazyad.graph.record import apply, call
 from lazyad.graph.state import local, no_grad
 from lazyad.ops import maths  # noqa: F401 - it declares np.log
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.chain import times
-from lazyad.ops.declare import UFUNCS, like_first, primitive
+from lazyad.ops.declare import UFUNCS
 from lazyad.ops.joining import as_array
+from lazyad.ops.markers import marker, moved_alike, passes_gradient, rerouted
 
 
 def _shift(x: Any, axis: Any) -> Any:
@@ -38,25 +39,24 @@ def logsumexp(
     return (result, np.sign(total)) if return_sign else result
 
 
-def softmax(x: Any, axis: Any = None) -> Any:
-    weights = np.exp(x - _shift(cast(x, np.result_type(x, 0.0)), axis))
-    result = weights / np.sum(weights, axis, keepdims=True)
-    if isinstance(result, ArrayNode) and result.node.active:
-        result.node.softmax_of = x.node, axis
+def normalised(result: Any, logits: Any, total: Any) -> Any:
+    """Give `result`, which is `exp(logits) / total`."""
     return result
+
+
+NORMALISED = marker(normalised, passed_on, None, None)
+
+
+def softmax(x: Any, axis: Any = None) -> Any:
+    logits = x - _shift(cast(x, np.result_type(x, 0.0)), axis)
+    weights = np.exp(logits)
+    total = np.sum(weights, axis, keepdims=True)
+    return call(NORMALISED, weights / total, logits, total)
 
 
 def log_softmax(x: Any, axis: Any = None) -> Any:
     x = x - _shift(cast(x, np.result_type(x, 0.0)), axis)
     return x - np.log(np.sum(np.exp(x), axis, keepdims=True))
-
-
-def differentiated_as(value: Any, equal: Any) -> Any:
-    """Give `value`, with the derivatives of another way to compute it."""
-    return value
-
-
-DIFFERENTIATED_AS = primitive(differentiated_as, "identity", like_first, None, passed_on)
 
 
 def _log(operator: Operator, args: Sequence[Any]) -> Any:
@@ -65,15 +65,15 @@ def _log(operator: Operator, args: Sequence[Any]) -> Any:
     while node.inputs and node.operator.family in ("getitem", "view"):
         steps.append(node)
         node = node.inputs[0]
-    if node.softmax_of is None or args[0].node.active != node.active or not local.state.allowed:
+    if node.operator is not NORMALISED or not (args[0].node.active & local.state.allowed):
         return apply(operator, args)
-    logits, axis = node.softmax_of
-    stable = log_softmax(wrap(logits), axis)
+    if not all(map(passes_gradient, (node, *steps))):
+        return apply(operator, args)
+    _, logits, total = map(wrap, node.inputs)
+    stable = logits - np.log(total)
     for step in reversed(steps):
-        stable = apply(step.operator, (stable, *map(wrap, step.inputs[1:])), step.params)
-    with no_grad():
-        value = apply(operator, args)
-    return apply(DIFFERENTIATED_AS, (value, stable))
+        stable = moved_alike(step, stable)
+    return rerouted(operator, args, stable, np.finfo(node.dtype).tiny)
 
 
 UFUNCS[np.log].pattern = _log

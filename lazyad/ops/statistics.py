@@ -8,6 +8,7 @@ import numpy as np
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import MASK, arr, implements, sample
 from lazyad.ops.reductions import FOLDS, as_rows, axes_of
+from lazyad.ops.squares import root_of, squared_magnitude
 
 _SAMPLES = [sample(arr(3, 4)), sample(arr(2, 3, 4), (0, -1), keepdims=True)]
 _SAMPLES += [sample(arr(3, 4), axis=1, where=MASK)]
@@ -25,10 +26,6 @@ def _divided(total: Any, count: Any) -> Any:
     return total / (count if isinstance(count, int | float) else cast(count, total.real.dtype))
 
 
-def squared_magnitude(x: Any) -> Any:
-    return np.real(x * np.conjugate(x)) if x.dtype.kind == "c" else x * x
-
-
 @implements(np.mean, samples=_SAMPLES)
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
@@ -43,32 +40,39 @@ def mean(
     return cast(_divided(total, _count(a, axis, keepdims, where)), total.dtype)
 
 
-@implements(np.var, samples=[*_SAMPLES, sample(arr(3, 4), 0, ddof=1)])
-def var(
+def _deviations(
     a: Any,
-    axis: Any = None,
-    dtype: Any = None,
+    axis: Any,
+    dtype: Any,
     *,
     ddof: float = 0,
-    keepdims: bool = False,
     where: Any = True,
     mean: Any = None,
     correction: float | None = None,
-) -> Any:
+    keepdims: bool,
+) -> tuple[Any, Any, Any]:
+    """Return the variance, the deviations from the mean, and the degrees of freedom."""
     deviation = a - (np.mean(a, axis, dtype, keepdims=True, where=where) if mean is None else mean)
-    total = np.sum(squared_magnitude(deviation), axis, dtype, keepdims=keepdims, where=where)
+    if where is not True:
+        deviation = np.where(where, deviation, 0)
+    total = np.sum(squared_magnitude(deviation), axis, dtype, keepdims=keepdims)
     freedom = _count(a, axis, keepdims, where) - (ddof if correction is None else correction)
-    return _divided(total, freedom * (freedom > 0))
+    return _divided(total, freedom := freedom * (freedom > 0)), deviation, freedom
 
 
-def root_of_squares(total: Any) -> Any:
-    """Take a square root whose slope at 0 is 0, as a norm's is."""
-    return np.where(total == 0, 0, np.sqrt(total))[()]
+@implements(np.var, samples=[*_SAMPLES, sample(arr(3, 4), 0, ddof=1)])
+def var(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **options: Any
+) -> Any:
+    return _deviations(a, axis, dtype, keepdims=keepdims, **options)[0]
 
 
 @implements(np.std, samples=_SAMPLES)
-def std(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
-    return root_of_squares(np.var(a, axis, dtype, **options))
+def std(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **options: Any
+) -> Any:
+    parts = _deviations(a, axis, dtype, keepdims=True, **options)
+    return root_of(*parts, axes_of(a.ndim, axis), keepdims)
 
 
 @implements(np.ptp, samples=_SAMPLES[:2])
