@@ -7,21 +7,20 @@ import numpy as np
 
 from lazyad.compiler.ir.buffers import FIRST_ARGUMENT
 from lazyad.compiler.ir.tensors import Program, Tensor, unreshaped
-from lazyad.compiler.lowering.nodes import Input, PythonCall
+from lazyad.compiler.lowering.calls import Input
 from lazyad.compiler.lowering.rolling import lower
-from lazyad.compiler.passes.assignments import ForeignCall, write_out
+from lazyad.compiler.passes.assignments import write_out
 from lazyad.compiler.passes.fusion import fuse
 from lazyad.compiler.passes.memory import plan_memory
 from lazyad.compiler.passes.placement import place
 from lazyad.compiler.passes.tiling import Step, tile
 from lazyad.compiler.summary import Summary, summarised
+from lazyad.compiler.target import Target
 from lazyad.graph.nodes import Node
 
 
 class Scheduled(NamedTuple):
-    #: Runs of native steps, any of which may be empty, and the Python call between each two.
-    runs: list[list[Step]]
-    calls: list[ForeignCall]
+    steps: list[Step]
     #: The sizes of the arena and of one thread's scratch space, and the constants' block.
     arena: int
     scratch: int
@@ -31,30 +30,19 @@ class Scheduled(NamedTuple):
 
 @np.errstate(all="ignore")
 def scheduled(
-    inputs: dict[Node, Input], outputs: Sequence[Node], order: Sequence[Node], threads: int
+    inputs: dict[Node, Input], outputs: Sequence[Node], order: Sequence[Node], target: Target
 ) -> Scheduled:
-    """Plan for so many of the CPU's threads, or with none of them for a GPU."""
-    program = Program(for_gpu=not threads)
+    """Run every stage that does not depend on the backend."""
+    program = Program(target)
     results = _with_own_buffers(program, lower(program, inputs, outputs, order))
-    first_result = FIRST_ARGUMENT + len(inputs)
-    assignments = write_out(
-        place(program, results), first_result + len(results), for_gpu=program.for_gpu
-    )
-    for block, tensor in enumerate(results, first_result):
-        tensor.buffer.block, tensor.buffer.is_loaded = block, True
-    nests = fuse(assignments, mixes_reductions=bool(threads))
-    steps: Sequence[Step] = tile(nests, threads) if threads else nests
-    runs: list[list[Step]] = [[]]
-    calls = []
-    for step in steps:
-        if isinstance(step, ForeignCall) and isinstance(step.what, PythonCall):
-            calls.append(step)
-            runs.append([])
-        else:
-            runs[-1].append(step)
+    place(program, results)
+    steps = write_out(program.block, results, FIRST_ARGUMENT + len(inputs), target)
+    steps = fuse(steps, mixes_reductions=target.mixes_reductions)
+    if target.threads:
+        steps = tile(steps, target.threads)
     arena, scratch, constants = plan_memory(steps)
-    summary = summarised(steps, calls, order, arena + threads * scratch, constants.nbytes)
-    return Scheduled(runs, calls, arena, scratch, constants, summary)
+    summary = summarised(steps, order, arena + target.threads * scratch, constants.nbytes)
+    return Scheduled(steps, arena, scratch, constants, summary)
 
 
 def _with_own_buffers(program: Program, results: Sequence[Tensor]) -> list[Tensor]:

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lazyad.compiler.lowering.nodes import PythonCall
-from lazyad.compiler.passes.assignments import ForeignCall, Repetition
+from lazyad.compiler.ir.steps import Control, ForeignCall, flattened
+from lazyad.compiler.lowering.calls import PythonCall
 from lazyad.compiler.passes.fusion import Nest
 from lazyad.compiler.passes.tiling import Group, Step
 from lazyad.errors import Location
@@ -13,7 +13,7 @@ from lazyad.graph.nodes import Node
 
 
 class Summary(NamedTuple):
-    #: By description: how often a kernel or a library's routine stands in the plan.
+    #: By description: how often a kernel, a library's routine or a loop stands in the plan.
     kernels: Counter[str]
     #: The same for the calls that go back to Python.
     fallbacks: Counter[str]
@@ -32,27 +32,32 @@ def _described(nest: Nest) -> str:
     return f"over {' x '.join(map(str, nest.extents)) or 'scalars'}: {', '.join(ops) or 'copy'}"
 
 
-def _kernels(steps: Sequence[Step]) -> Iterator[str]:
-    loop = ""
+def _loop(loop: Control) -> str:
+    is_fixed = isinstance(loop.head, int) and loop.goes_on is None
+    steps = f"{loop.head} steps" if is_fixed else "as many steps as the data ask for"
+    return f"a loop of {steps}" + (f" at {loop.location}" if loop.location else "")
+
+
+def _kernels(steps: Sequence[Step], within: str = "") -> Iterator[str]:
+    """What lies inside a loop or a branch is indented."""
     for step in steps:
         if isinstance(step, Nest):
-            yield loop + _described(step)
+            yield within + _described(step)
         elif isinstance(step, Group):
-            yield from (f"{loop}in tiles, {_described(nest)}" for nest, _ in step.members)
-        elif isinstance(step.what, Repetition):
-            loop = "" if loop else f"in a loop of {step.what.steps} steps, "
-        elif not isinstance(step.what, PythonCall):
-            yield f"{loop}{step.what.name} on a stack of {step.what.repeats}"
+            yield from (f"{within}in tiles, {_described(nest)}" for nest, _ in step.members)
+        elif isinstance(step, Control):
+            yield within + (_loop(step) if step.is_loop else "a branch")
+            for body in step.bodies:
+                yield from _kernels(body, within + "  ")
+        elif isinstance(step, ForeignCall) and not isinstance(step.what, PythonCall):
+            yield f"{within}{step.what.name} on a stack of {step.what.repeats}"
 
 
 def summarised(
-    steps: Sequence[Step],
-    calls: Sequence[ForeignCall],
-    order: Sequence[Node],
-    workspace: int,
-    constants: int,
+    steps: Sequence[Step], order: Sequence[Node], workspace: int, constants: int
 ) -> Summary:
-    recipes = [call.what.recipe for call in calls]
+    calls = [step.what for step in flattened(steps) if isinstance(step, ForeignCall)]
+    recipes = [call.recipe for call in calls if isinstance(call, PythonCall)]
     fallbacks = (r.operator.name + (f" at {r.location}" if r.location else "") for r in recipes)
     guards = [
         (node.params.get("location", node.location), node.params.get("expected"))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 TYPES = {"?": "i1", "f": "float", "d": "double"}
 TYPES |= {letter: f"i{8 * struct.calcsize(letter)}" for letter in "bBhHiIlLqQ"}
 _SUFFIXES = {"float": "f32", "double": "f64"}
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
 
 class Value(NamedTuple):
@@ -54,6 +55,12 @@ def literal(value: float, element: str) -> Value:
     return Value(f"0x{struct.pack('>d', value).hex()}", element)
 
 
+def literal_of_bits(bits: int, dtype: str) -> Value:
+    if dtype in "fd":
+        (bits,) = struct.unpack(dtype, struct.pack("q" if dtype == "d" else "i", bits))
+    return literal(bits, TYPES[dtype])
+
+
 def vector(values: Sequence[int], element: str) -> Value:
     return Value(f"<{', '.join(f'{element} {int(v)}' for v in values)}>", element, len(values))
 
@@ -66,10 +73,14 @@ class Function:
         self.allocas: list[str] = []
         self.lines: list[str] = []
         self.known: dict[str, Value] = {}
+        self.prologue: list[str] = []
+        self.known_at_entry: dict[str, Value] = {}
         self.count = 0
 
     def text(self, header: str) -> str:
-        return "\n".join([f"define {header} nounwind {{", *self.allocas, *self.lines, "}"])
+        return "\n".join(
+            [f"define {header} nounwind {{", *self.allocas, *self.prologue, *self.lines, "}"]
+        )
 
     def fresh(self) -> str:
         self.count += 1
@@ -90,6 +101,14 @@ class Function:
         slot = Value(f"%{self.fresh()}", element, lanes)
         self.allocas.append(f"{slot.name} = alloca {slot.type}")
         return slot
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Write instructions at the top of the function, where they are in reach of all others."""
+        outside = self.lines, self.known
+        self.lines, self.known = self.prologue, self.known_at_entry
+        yield
+        self.lines, self.known = outside
 
     def get(self, slot: Value) -> Value:
         return self.effect(f"load {slot.type}, ptr {slot.name}", slot.element, slot.lanes)
@@ -188,9 +207,14 @@ class Function:
     @contextmanager
     def rarely(self, condition: Value) -> Iterator[None]:
         done = self.fresh()
-        with self._branch(condition, done, ', !prof !{!"branch_weights", i32 1, i32 2000}'):
+        with self._branch(condition, done, _RARELY):
             yield
         self.lines += [f"br label %{done}", f"{done}:"]
+
+    def return_if(self, condition: Value, result: Value) -> None:
+        leave, done = self.fresh(), self.fresh()
+        self.lines += [f"br {condition}, label %{leave}, label %{done}{_RARELY}"]
+        self.lines += [f"{leave}:", f"ret {result}", f"{done}:"]
 
     def either(self, condition: Value) -> Iterator[bool]:
         """Yield True inside the branch that is taken if the condition holds, then False."""
@@ -201,6 +225,16 @@ class Function:
         yield False
         self.lines += [f"br label %{done}", f"{done}:"]
         self.known = outside
+
+    @contextmanager
+    def repeat(self, enters: Value, again: Value) -> Iterator[None]:
+        """If `enters`, run the body until it leaves false in the variable `again`."""
+        top, done = self.fresh(), self.fresh()
+        with self._branch(enters, done):
+            self.lines += [f"br label %{top}", f"{top}:"]
+            yield
+            more = self.get(again)
+        self.lines += [f"br {more}, label %{top}, label %{done}", f"{done}:"]
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int) -> Iterator[Value]:

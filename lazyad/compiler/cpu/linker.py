@@ -1,35 +1,32 @@
 """Compiling a plan's kernels, and laying its calls out as a table for the runtime."""
 
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from lazyad.compiler.cpu.control import cycles_of, print_control
 from lazyad.compiler.cpu.convention import definition, pointer_at, word, word_address
+from lazyad.compiler.cpu.fallbacks import callback
 from lazyad.compiler.cpu.ir import Function, literal
 from lazyad.compiler.cpu.machine import Code, scipy_function
 from lazyad.compiler.cpu.printer import print_kernel
 from lazyad.compiler.cpu.runtime import MOST_THREADS, runtime
 from lazyad.compiler.ir.buffers import pointer_word
 from lazyad.compiler.ir.kernels import Kernel
-from lazyad.compiler.passes.assignments import ForeignCall, Repetition
-from lazyad.compiler.passes.fusion import Nest
-from lazyad.compiler.passes.outlining import Call, Catalogue, Repeated, flattened, runs_in
-from lazyad.compiler.passes.tiling import Group, Step
+from lazyad.compiler.ir.steps import Control, ForeignCall, Swap, flattened
+from lazyad.compiler.lowering.calls import PythonCall
+from lazyad.compiler.passes.outlining import Call, Catalogue
+from lazyad.compiler.pipeline import Scheduled
 
 # Giving up the GIL costs little, but getting it back from a busy thread can take milliseconds.
 _WORTH_RELEASING = 20_000
 
 
-class Segment(NamedTuple):
-    """A run of native steps."""
-
+class Linked(NamedTuple):
     run: Callable[..., int]
     kernel_count: int
-    #: How many of the arrays that it takes are arguments; the rest are results.
-    arguments: int
 
 
 class _Compiled:
@@ -39,8 +36,9 @@ class _Compiled:
         self.code, self.address = code, code.address(name)
 
 
-# A function that is traced again needs mostly the kernels that it had. An int is a routine's arity.
-_compiled: WeakValueDictionary[Kernel | int, _Compiled] = WeakValueDictionary()
+# A function that is traced again needs mostly the kernels that it had. An int is a routine's arity,
+# and a str the text of a region's function.
+_compiled: WeakValueDictionary[Kernel | int | str, _Compiled] = WeakValueDictionary()
 
 
 def _print_routine_call(arity: int, name: str, declarations: set[str]) -> str:
@@ -94,7 +92,14 @@ def _routine_words(step: ForeignCall) -> list[int]:
 
 
 class _Table:
-    def __init__(self, catalogue: Catalogue, calls: Sequence[Call], arities: Sequence[int]) -> None:
+    def __init__(
+        self, catalogue: Catalogue, items: Sequence[Any], plan: Scheduled, threads: int
+    ) -> None:
+        self.plan, self.threads = plan, threads
+        runtime()  # a region's code refers to it
+        calls = [item for item in flattened(items) if isinstance(item, Call)]
+        foreign = [item.what for item in flattened(items) if isinstance(item, ForeignCall)]
+        arities = [len(what.parameters) for what in foreign if not isinstance(what, PythonCall)]
         self.described, self.kernels = (
             catalogue.kernels,
             catalogue.finished(calls, opens_loops=True),
@@ -106,6 +111,8 @@ class _Table:
             for kernel in self.kernels
         ]
         self.words: list[int] = []
+        #: What else the words hold the addresses of.
+        self.referenced: list[Any] = []
         #: The words that hold a position in the table, to be turned into an address.
         self.links: list[int] = []
 
@@ -125,84 +132,71 @@ class _Table:
             words + [call.constants[k] for k in self.varying[call.kernel]],
         )
 
-    def run_of(self, items: Sequence[Any], threads: int, scratch: int) -> int:
-        """Write records that end in a null, and return the position of the first."""
-        inner = {
-            k: [self.run_of(run, threads, scratch) for run in runs_in(item)]
-            for k, item in enumerate(items)
-        }
-        start = len(self.words)
+    def foreign(self, step: ForeignCall) -> None:
+        if isinstance(step.what, PythonCall):
+            self.referenced.append(callback(step, self.plan.constants))
+            self.record(runtime().python, [id(self.referenced[-1])])
+        else:
+            self.record(self.compiled[len(step.what.parameters)].address, _routine_words(step))
+
+    def _region(self, control: Control) -> tuple[int, list[int], Sequence[Sequence[Any]]]:
+        text, runs = print_control(control, "region")
+        compiled = _compiled.get(text) or _Compiled(Code(text, has_control_flow=True), "region")
+        _compiled[text] = compiled
+        self.referenced.append(compiled)
+        return compiled.address, [], runs
+
+    def _tiles(self, tiles: list[list[Any]]) -> tuple[int, list[int], Sequence[Sequence[Any]]]:
+        sharing = min(self.threads, len(tiles), MOST_THREADS)
+        return runtime().tiles, [len(tiles), sharing, self.plan.scratch], tiles
+
+    def run_of(self, items: Sequence[Any], first: Sequence[int] = ()) -> int:
+        """Write records that end in a null, and return the position of the first.
+
+        The words of a record that has runs inside it end in the address of each.
+        """
+        outer = {}
         for k, item in enumerate(items):
-            if isinstance(item, Call):
+            if type(item) in (Control, list):
+                function, words, runs = (self._tiles if type(item) is list else self._region)(item)
+                outer[k] = function, words, list(map(self.run_of, runs))
+        start = len(self.words)
+        self.words += first
+        for k, item in enumerate(items):
+            if k in outer:
+                function, words, starts = outer[k]
+                self.record(function, words + starts)
+                self.links += range(len(self.words) - len(starts), len(self.words))
+            elif isinstance(item, Call):
                 self.call(item)
-            elif isinstance(item, ForeignCall):
-                self.record(self.compiled[len(item.what.parameters)].address, _routine_words(item))
-            elif isinstance(item, Repeated):
-                steps, streams = item.repetition
-                words = [steps, *inner[k], len(streams)]
-                for row, array, (first, step) in streams:
-                    words += [pointer_word(array, first * prod(row.shape)), step * row.nbytes]
-                self.links.append(len(self.words) + 3)
-                self.record(runtime().repeat, words)
             else:
-                sharing = min(threads, len(item), MOST_THREADS)
-                self.record(runtime().tiles, [len(item), sharing, scratch, *inner[k]])
-                self.links += range(len(self.words) - len(item), len(self.words))
+                self.foreign(item)
         self.words.append(0)
         return start
 
 
-def _cycles(step: Step) -> float:
-    if isinstance(step, Nest):
-        return step.cycles + 10 * len(step.assignments)
-    if isinstance(step, Group):
-        return _WORTH_RELEASING
-    if isinstance(step.what, Repetition):
-        return 20 * step.what.steps
-    return sum(prod(b.shape) for b in step.operands) * 10
-
-
-def link(
-    segments: Sequence[Sequence[Step]],
-    examples: Sequence[Any],
-    constants: Any,
-    arena: int,
-    scratch: int,
-    threads: int,
-) -> list[Segment]:
-    """Return the native function of each run of steps. The first checks the arguments."""
+def link(plan: Scheduled, examples: Sequence[Any], threads: int) -> Linked:
+    """Return the native function that checks its arguments against `examples` and runs a plan."""
     catalogue = Catalogue()
-    items = [catalogue.items(iter(steps)) for steps in segments]
-    flat = list(flattened(items))
-    calls = [item for item in flat if isinstance(item, Call)]
-    table = _Table(
-        catalogue, calls, [len(i.what.parameters) for i in flat if isinstance(i, ForeignCall)]
-    )
-    starts = [table.run_of(run, threads, scratch) for run in items]
+    items = catalogue.items(plan.steps, inlines=True)
+    table = _Table(catalogue, items, plan, threads)
+    swaps = [item for item in flattened(items) if isinstance(item, Swap)]
+    homes = {k: home for swap in swaps for k, home in (swap.a.homes or {}).items()}
+    settling = [w for k, home in homes.items() for w in (runtime().settle, 2, k, home.offset)]
+    start = table.run_of(items, settling)
     words = np.array(table.words, np.int64)
     words[table.links] = words.ctypes.data + 8 * words[table.links]
-    specs = [
-        part
-        for array in examples
-        for part in (
-            id(array.dtype.type),
-            array.ndim,
-            *np.ravel([array.shape, array.strides], "F").astype(int).tolist(),
-        )
+    header = [
+        words.ctypes.data + 8 * start,
+        plan.constants.ctypes.data,
+        plan.arena,
+        cycles_of(items) >= _WORTH_RELEASING,
+        len(examples),
+        id(np.ndarray),
+        len(homes),
     ]
-    found: list[Segment] = []
-    for steps, start in zip(segments, starts, strict=True):
-        releases = sum(map(_cycles, steps)) >= _WORTH_RELEASING
-        header = [
-            words.ctypes.data + 8 * start,
-            constants.ctypes.data,
-            arena,
-            releases,
-            0 if found else len(examples),
-            id(np.ndarray),
-        ]
-        run = runtime().builtin(
-            header + ([] if found else specs), (words, constants, table.compiled)
-        )
-        found.append(Segment(run, len(set(table.addresses)), len(examples)))
-    return found
+    for array in examples:
+        header += id(array.dtype.type), array.ndim
+        header += np.ravel([array.shape, array.strides], "F").astype(int).tolist()
+    run = runtime().builtin(header, (words, plan.constants, table.compiled, table.referenced))
+    return Linked(run, len(set(table.addresses)))

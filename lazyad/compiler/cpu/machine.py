@@ -74,7 +74,7 @@ def _dispose(engine: Any, context: Any) -> None:
 class Code:
     """Machine code, which lives as long as this object."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, has_control_flow: bool = False) -> None:
         with _lock:
             host()
             target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -82,12 +82,18 @@ class Code:
             context = llvm.create_context()
             module = llvm.parse_assembly(text, context)
             module.triple, module.data_layout = target.triple, str(machine.target_data)
-            # The printer has vectorised, unrolled and hoisted already, so little is left to do.
-            builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_simplify_cfg_pass()
+            # The printers have vectorised and unrolled already, and hoisted within kernels.
+            options = llvm.create_pipeline_tuning_options(2)
+            options.loop_vectorization = options.loop_unrolling = options.slp_vectorization = False
+            options.loop_interleaving = False
+            builder = llvm.create_pass_builder(machine, options)
+            if has_control_flow:
+                passes = builder.getModulePassManager()
+            else:
+                passes = llvm.create_new_module_pass_manager()
+                passes.add_sroa_pass()
+                passes.add_instruction_combine_pass()
+                passes.add_simplify_cfg_pass()
             passes.run(module, builder)
             self._engine = llvm.create_mcjit_compiler(module, machine)
             self._engine.finalize_object()

@@ -1,13 +1,21 @@
 """A kernel as an LLVM function, already vectorised, unrolled and with its invariants hoisted."""
 
-import struct
 from math import prod
 
 from lazyad.compiler.cpu.accesses import Accesses
 from lazyad.compiler.cpu.arithmetic import cast, elementwise
 from lazyad.compiler.cpu.convention import definition, pointer_at, word
 from lazyad.compiler.cpu.folds import Fold
-from lazyad.compiler.cpu.ir import TYPES, Function, Value, bits_of, is_float, literal, vector
+from lazyad.compiler.cpu.ir import (
+    TYPES,
+    Function,
+    Value,
+    bits_of,
+    is_float,
+    literal,
+    literal_of_bits,
+    vector,
+)
 from lazyad.compiler.cpu.loops import Loops, Point
 from lazyad.compiler.cpu.maths import transcendental
 from lazyad.compiler.ir.kernels import SPECIAL, TRANSCENDENTAL, Kernel
@@ -153,6 +161,4 @@ class _Printer:
             value, integer = word(f, self.words[position]), f"i{bits_of(element)}"
             value = value if integer == "i64" else f.convert("trunc", value, integer)
             return f.convert("bitcast", value, element) if is_float(element) else value
-        if is_float(element):
-            (bits,) = struct.unpack(dtype, struct.pack("q" if dtype == "d" else "i", bits))
-        return literal(bits, element)
+        return literal_of_bits(bits, dtype)

@@ -16,8 +16,10 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from lazyad.compiler.cpu.machine import Code, address_of
-from lazyad.compiler.ir.buffers import BLOCK_BITS, FIRST_ARGUMENT, SCRATCH
+from lazyad.compiler.ir.buffers import FIRST_ARGUMENT, SCRATCH
 
+#: What a record returns: done; a check failed; other arguments; a Python exception has been set.
+DONE, FAILED, MISMATCH, RAISED = range(4)
 MOST_THREADS = 256
 _SPINS = 2000  # each yields the core; then a worker sleeps
 _FASTCALL = 0x80
@@ -29,11 +31,13 @@ _SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 _PYTHON_API = (
     "PyEval_SaveThread PyEval_RestoreThread PyLong_FromLong PyThread_allocate_lock "
-    "PyThread_acquire_lock PyThread_release_lock PyThread_start_new_thread"
+    "PyThread_acquire_lock PyThread_release_lock PyThread_start_new_thread PyGILState_Ensure "
+    "PyGILState_Release PyErr_CheckSignals PyObject_Vectorcall PyLong_AsLongLong Py_DecRef "
+    "PyLong_FromVoidPtr"
 )
 
 _RUN = """
-define internal i32 @run(ptr %blocks, ptr %first) {
+define i32 @run(ptr %blocks, ptr %first) {
 start:
   br label %next
 next:
@@ -62,8 +66,8 @@ def _field(name: str, kind: str, base: str, offset: int) -> str:
 
 
 # `self` is an array of words: [records, constants, scratch offset, release the GIL?, arguments,
-# ndarray's type], then for each argument [scalar type, ndim, *(extent, stride)].
-# Block -1 holds the number of blocks.
+# ndarray's type, further blocks], then for each argument [scalar type, ndim, *(extent, stride)].
+# Before the blocks stand the call's arguments (-3), their number (-2) and that of the blocks (-1).
 _ENTRY = f"""
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
@@ -78,12 +82,18 @@ start:
   {_field("releases", "i64", "header", 24)}
   {_field("checked", "i64", "header", 32)}
   {_field("ndarray", "ptr", "header", 40)}
-  %specs = getelementptr i64, ptr %header, i64 6
-  %blocks.count = add i64 %count, {FIRST_ARGUMENT - 1}
-  %room = add i64 %blocks.count, 1
+  {_field("further", "i64", "header", 48)}
+  %specs = getelementptr i64, ptr %header, i64 7
+  %given = add i64 %count, {FIRST_ARGUMENT - 1}
+  %blocks.count = add i64 %given, %further
+  %room = add i64 %blocks.count, 3
   %space = alloca ptr, i64 %room
-  store i64 %blocks.count, ptr %space
-  %blocks = getelementptr ptr, ptr %space, i64 1
+  store ptr %args, ptr %space
+  %count.slot = getelementptr ptr, ptr %space, i64 1
+  store i64 %count, ptr %count.slot
+  %blocks.count.slot = getelementptr ptr, ptr %space, i64 2
+  store i64 %blocks.count, ptr %blocks.count.slot
+  %blocks = getelementptr ptr, ptr %space, i64 3
   %workspace = load ptr, ptr %args
   {_field("arena", "ptr", "workspace", _DATA)}
   %scratch = getelementptr i8, ptr %arena, i64 %scratch.offset
@@ -168,7 +178,12 @@ long:
 mismatch:
   br label %done
 done:
-  %status = phi i32 [%quick.status, %quick], [%long.status, %long], [2, %mismatch]
+  %status = phi i32 [%quick.status, %quick], [%long.status, %long], [{MISMATCH}, %mismatch]
+  %has.raised = icmp eq i32 %status, {RAISED}
+  br i1 %has.raised, label %raise, label %report
+raise:
+  ret ptr null
+report:
   %wide = zext i32 %status to i64
   %result = call ptr @PyLong_FromLong(i64 %wide)
   ret ptr %result
@@ -368,55 +383,65 @@ closed:
 """
 
 
-# The words of `repeat` are [steps, the body's first record, streams, *(pointer, bytes per step)].
-# The body sees each stream as one more block.
-_REPEAT = f"""
-define i32 @repeat(ptr %outer, ptr %words) {{
+# The words of `settle` are [block, offset]: it points the block at that place in the arena.
+# `python` calls its one word, an object, with the blocks' address and the plan's own arguments.
+# `signals` runs Python's signal handlers, so that Ctrl-C ends a long loop.
+_SERVICES = f"""
+declare i32 @PyGILState_Ensure()
+declare void @PyGILState_Release(i32)
+declare i32 @PyErr_CheckSignals()
+declare ptr @PyObject_Vectorcall(ptr, ptr, i64, ptr)
+declare ptr @PyLong_FromVoidPtr(ptr)
+declare i64 @PyLong_AsLongLong(ptr)
+declare void @Py_DecRef(ptr)
+
+define i32 @settle(ptr %blocks, ptr %words) {{
+  {_field("block", "i64", "words", 0)}
+  {_field("offset", "i64", "words", 8)}
+  %arena = load ptr, ptr %blocks
+  %home = getelementptr i8, ptr %arena, i64 %offset
+  %slot = getelementptr ptr, ptr %blocks, i64 %block
+  store ptr %home, ptr %slot
+  ret i32 {DONE}
+}}
+
+define i32 @python(ptr %blocks, ptr %words) {{
 start:
-  {_field("steps", "i64", "words", 0)}
-  {_field("body", "ptr", "words", 8)}
-  {_field("streams", "i64", "words", 16)}
-  {_field("count", "i64", "outer", -8)}
-  %total = add i64 %count, %streams
-  %room = add i64 %total, 1
-  %space = alloca ptr, i64 %room
-  store i64 %total, ptr %space
-  %blocks = getelementptr ptr, ptr %space, i64 1
+  {_field("args", "ptr", "blocks", -24)}
+  {_field("count", "i64", "blocks", -16)}
+  %callable = load ptr, ptr %words
+  %total = add i64 %count, 1
+  %all = alloca ptr, i64 %total
+  %rest = getelementptr ptr, ptr %all, i64 1
   %bytes = mul i64 %count, 8
-  call void @llvm.memcpy.p0.p0.i64(ptr %blocks, ptr %outer, i64 %bytes, i1 false)
-  %rows = getelementptr ptr, ptr %blocks, i64 %count
-  %pairs = getelementptr i64, ptr %words, i64 3
-  br label %step
-step:
-  %turn = phi i64 [0, %start], [%turn.next, %go]
-  br label %next
-next:
-  %k = phi i64 [0, %step], [%k.next, %move]
-  %more = icmp slt i64 %k, %streams
-  br i1 %more, label %move, label %go
-move:
-  %pair = getelementptr [2 x i64], ptr %pairs, i64 %k
-  {_field("packed", "i64", "pair", 0)}
-  {_field("stride", "i64", "pair", 8)}
-  %number = and i64 %packed, {(1 << BLOCK_BITS) - 1}
-  %block.at = getelementptr ptr, ptr %outer, i64 %number
-  %block = load ptr, ptr %block.at
-  %first = ashr i64 %packed, {BLOCK_BITS}
-  %moved = mul i64 %stride, %turn
-  %offset = add i64 %first, %moved
-  %row = getelementptr i8, ptr %block, i64 %offset
-  %row.at = getelementptr ptr, ptr %rows, i64 %k
-  store ptr %row, ptr %row.at
-  %k.next = add i64 %k, 1
-  br label %next
-go:
-  %status = call i32 @run(ptr %blocks, ptr %body)
-  %turn.next = add i64 %turn, 1
-  %remains = icmp slt i64 %turn.next, %steps
-  %passed = icmp eq i32 %status, 0
-  %goes.on = and i1 %remains, %passed
-  br i1 %goes.on, label %step, label %done
+  call void @llvm.memcpy.p0.p0.i64(ptr %rest, ptr %args, i64 %bytes, i1 false)
+  %gil = call i32 @PyGILState_Ensure()
+  %address = call ptr @PyLong_FromVoidPtr(ptr %blocks)
+  %is.missing = icmp eq ptr %address, null
+  br i1 %is.missing, label %done, label %call
+call:
+  store ptr %address, ptr %all
+  %result = call ptr @PyObject_Vectorcall(ptr %callable, ptr %all, i64 %total, ptr null)
+  call void @Py_DecRef(ptr %address)
+  %has.raised = icmp eq ptr %result, null
+  br i1 %has.raised, label %done, label %returned
+returned:
+  %wide = call i64 @PyLong_AsLongLong(ptr %result)
+  %narrow = trunc i64 %wide to i32
+  call void @Py_DecRef(ptr %result)
+  br label %done
 done:
+  %status = phi i32 [{RAISED}, %start], [{RAISED}, %call], [%narrow, %returned]
+  call void @PyGILState_Release(i32 %gil)
+  ret i32 %status
+}}
+
+define i32 @signals() {{
+  %gil = call i32 @PyGILState_Ensure()
+  %outcome = call i32 @PyErr_CheckSignals()
+  call void @PyGILState_Release(i32 %gil)
+  %has.raised = icmp ne i32 %outcome, 0
+  %status = select i1 %has.raised, i32 {RAISED}, i32 {DONE}
   ret i32 %status
 }}
 """
@@ -435,11 +460,13 @@ class Runtime:
     def __init__(self) -> None:
         for name in _PYTHON_API.split():
             llvm.add_symbol(name, address_of(getattr(ctypes.pythonapi, name)))
-        self._code = Code(_RUN + _ENTRY + _POOL + _REPEAT)
-        #: The function of a record that runs tiles on all threads.
-        self.tiles = self._code.address("tiles")
-        #: The function of a record that runs a loop's body.
-        self.repeat = self._code.address("repeat")
+        self._code = Code(_RUN + _ENTRY + _POOL + _SERVICES)
+        #: The functions of the records that run tiles on all threads, place a block, call Python.
+        self.tiles, self.settle, self.python = map(
+            self._code.address, ("tiles", "settle", "python")
+        )
+        for name in "run", "signals":
+            llvm.add_symbol(f"lazyad.{name}", self._code.address(name))
         self._definition = _MethodDef(b"replay", self._code.address("entry"), _FASTCALL, None)
         self._new_builtin = ctypes.PYFUNCTYPE(
             ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p

@@ -35,7 +35,6 @@ def loops_of(kernel: Kernel) -> list[frozenset[int]]:
             if op == "inside"
             else ()
         )
-        steps = (1,) if kernel.is_serial and op in MEMORY_OPS else steps
         found.append(
             frozenset(k for k, step in enumerate(steps) if step).union(*(found[a] for a in args))
         )
@@ -91,8 +90,6 @@ def schedule(kernel: Kernel) -> Schedule:
     copies = [1] * len(extents)
     if not extents:
         return Schedule((), None, 0, ())
-    if kernel.is_serial:
-        return Schedule((0,), None, 0, (1,))
     varies = loops_of(kernel)
     along = next((i.detail.along for i in kernel.instructions if i.op == "scan"), None)
     if kernel.ordered:

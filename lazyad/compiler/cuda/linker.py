@@ -1,18 +1,19 @@
 """A plan's steps as one CUDA source, and the launches that run them."""
 
 from collections.abc import Iterator, Sequence
-from math import prod
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from lazyad.compiler.cuda.arithmetic import PRELUDE
 from lazyad.compiler.cuda.printer import ADDRESSING, print_kernel
 from lazyad.compiler.cuda.routines import Printed, print_routine
 from lazyad.compiler.cuda.schedule import Schedule, finishing, schedule
-from lazyad.compiler.ir.buffers import BLOCK_BITS, SCRATCH, Buffer, pointer_word
+from lazyad.compiler.ir.buffers import BLOCK_BITS, SCRATCH, pointer_word
 from lazyad.compiler.ir.kernels import Kernel
-from lazyad.compiler.passes.assignments import ForeignCall
+from lazyad.compiler.ir.steps import Control, ForeignCall, flattened
+from lazyad.compiler.lowering.calls import PythonCall
 from lazyad.compiler.passes.memory import ALIGNMENT
-from lazyad.compiler.passes.outlining import Call, Catalogue, Repeated, flattened
+from lazyad.compiler.passes.outlining import Call, Catalogue
 from lazyad.compiler.passes.tiling import Step
 
 #: How many entries of the table of blocks one launch of `bind` fills.
@@ -34,28 +35,47 @@ class Launch(NamedTuple):
 
 
 class Segment(NamedTuple):
+    """Launches that are captured as one CUDA graph."""
+
     launches: list[Launch]
     #: It can fail, so the host has to wait for it.
     has_checks: bool
 
 
+def _needs_the_host(item: Any) -> bool:
+    return isinstance(item, Control) or isinstance(getattr(item, "what", None), PythonCall)
+
+
 class Linked:
     """`scratch` is the size of that block: a cell for failures, then room for partial sums."""
 
-    def __init__(self, runs: Sequence[Sequence[Step]]) -> None:
+    def __init__(self, steps: Sequence[Step]) -> None:
         catalogue = Catalogue()
-        items = [catalogue.items(iter(steps)) for steps in runs]
+        items = catalogue.items(steps, inlines=False)
         calls = [item for item in flattened(items) if isinstance(item, Call)]
         self._kernels = catalogue.finished(calls, opens_loops=False)
         self._printed: dict[Any, tuple[str, Printed]] = {}
         self.scratch = ALIGNMENT
-        self.segments = [Segment(list(self._launches(run, {})), self._checks(run)) for run in items]
+        #: Segments, and between them what the host does: Python calls, loops and branches.
+        self.parts = self._parts(items)
+        self.segments = [part for part in flattened(self.parts) if isinstance(part, Segment)]
         texts = [printed.text for _, printed in self._printed.values()]
         self.source = "\n".join([PRELUDE, ADDRESSING, _BIND, *texts])
         self.kernel_count = len(texts)
 
+    def _parts(self, items: Sequence[Any]) -> list[Any]:
+        parts: list[Any] = []
+        for is_hosts, group in groupby(items, _needs_the_host):
+            run = list(group)
+            if not is_hosts:
+                parts.append(Segment(list(self._launches(run)), self._checks(run)))
+            for item in run if is_hosts else ():
+                bodies = list(map(self._parts, item.bodies)) if isinstance(item, Control) else None
+                parts.append(item._replace(bodies=bodies) if bodies else item)
+        return parts
+
     def _checks(self, run: Sequence[Any]) -> bool:
-        kernels = {item.kernel for item in flattened([run]) if isinstance(item, Call)}
+        kernels = {item.kernel for item in run if isinstance(item, Call)}
         return any(i.op == "check" for k in kernels for i in self._kernels[k].instructions)
 
     def _launch(self, what: Any, plan: Schedule | None, words: list[int]) -> Launch:
@@ -69,28 +89,13 @@ class Linked:
         name, printed = self._printed[what, plan]
         return Launch(name, printed.grid, printed.block, words)
 
-    def _launches(
-        self, items: Sequence[Any], rows: dict[Buffer, tuple[Buffer, int]]
-    ) -> Iterator[Launch]:
-        """A loop is launched step by step; `rows` tells where its streams have got to."""
-
-        def pointer(buffer: Buffer, elements: int = 0) -> int:
-            array, start = rows.get(buffer, (buffer, 0))
-            return pointer_word(array, start + elements)
-
+    def _launches(self, items: Sequence[Any]) -> Iterator[Launch]:
         for item in items:
-            if isinstance(item, Repeated):
-                steps, streams = item.repetition
-                for turn in range(steps):
-                    now = {
-                        row: (array, (first + turn * step) * prod(row.shape))
-                        for row, array, (first, step) in streams
-                    }
-                    yield from self._launches(item.body, now)
-            elif isinstance(item, ForeignCall):
-                yield self._launch(item.what, None, list(map(pointer, item.operands)))
+            if isinstance(item, ForeignCall):
+                yield self._launch(item.what, None, list(map(pointer_word, item.operands)))
             else:
-                kernel, pointers = self._kernels[item.kernel], [pointer(*a) for a in item.addresses]
+                kernel = self._kernels[item.kernel]
+                pointers = [pointer_word(*address) for address in item.addresses]
                 constants = [c for c, bits in zip(item.constants, kernel.constants) if bits is None]
                 yield from self._kernel(kernel, pointers, constants)
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler.cuda.linker import BOUND_AT_ONCE, Launch, Linked
+from lazyad.compiler.cuda.linker import BOUND_AT_ONCE, Launch, Linked, Segment
+from lazyad.compiler.cuda.target import CUDA
 from lazyad.compiler.ir.buffers import ARENA, FIRST_ARGUMENT, Buffer
-from lazyad.compiler.lowering.nodes import Input
-from lazyad.compiler.passes.assignments import ForeignCall
+from lazyad.compiler.ir.steps import Control, ForeignCall
+from lazyad.compiler.lowering.calls import Input, Operand
 from lazyad.compiler.pipeline import scheduled
-from lazyad.graph.cache import evaluate
 from lazyad.graph.collector import without_collection
 from lazyad.graph.devices import OnDevice, device_of, on_host
 from lazyad.graph.nodes import Node
@@ -27,7 +27,8 @@ class _Workspace(NamedTuple):
     arena: Any
     scratch: Any
     table: Any
-    graphs: list[Any]
+    #: By the id of its segment.
+    graphs: dict[int, Any]
 
 
 def _form(value: Any) -> tuple[Any, ...]:
@@ -54,10 +55,13 @@ class CudaPlan:
     ) -> None:
         self.device, self._forms = device, list(map(_form, examples))
         specs = [Input(k, *form[1:]) for k, form in enumerate(self._forms)]
-        self._steps = scheduled(dict(zip(inputs, specs, strict=True)), outputs, order, threads=0)
-        self.linked, self.summary = Linked(self._steps.runs), self._steps.summary
+        self._steps = scheduled(dict(zip(inputs, specs, strict=True)), outputs, order, CUDA)
+        self.linked, self.summary = Linked(self._steps.steps), self._steps.summary
         self.results = [(node.shape, node.dtype, node.device) for node in outputs]
-        self.calls_python, self.kernel_count = bool(self._steps.calls), self.linked.kernel_count
+        self.calls_python, self.kernel_count = (
+            bool(self.summary.fallbacks),
+            self.linked.kernel_count,
+        )
         self._constants = device.place(self._steps.constants)
         self._workspaces: dict[int, _Workspace] = {}
         self._lock = threading.RLock()
@@ -97,15 +101,9 @@ class CudaPlan:
         for first in range(0, len(blocks), BOUND_AT_ONCE):
             words = (blocks[first:] + [0] * BOUND_AT_ONCE)[:BOUND_AT_ONCE]
             self._functions["bind"]((1,), (1,), (space.table, first, space.scratch, *words))
-        calls = [*self._steps.calls, None]
-        for segment, graph, call in zip(self.linked.segments, space.graphs, calls, strict=True):
-            if graph is not None:
-                graph.launch(stream)
-            if segment.has_checks and self.device.download(space.scratch[:1])[0]:
-                return False
-            if call is not None and not self._call(call, space, arrays):
-                return False
-        return True
+        return _Run(self.device, space, self._constants, arrays, len(self._forms)).all(
+            self.linked.parts
+        )
 
     def _new_workspace(self, arrays: int) -> _Workspace:
         cupy = self.device.xp
@@ -113,9 +111,7 @@ class CudaPlan:
             ceil((FIRST_ARGUMENT + arrays) / BOUND_AT_ONCE) * BOUND_AT_ONCE, np.int64
         )
         arena, scratch = (cupy.empty(n, np.uint8) for n in (self._steps.arena, self.linked.scratch))
-        graphs = [
-            self._captured(s.launches, table) if s.launches else None for s in self.linked.segments
-        ]
+        graphs = {id(s): self._captured(s.launches, table) for s in self.linked.segments}
         return _Workspace(arena, scratch, table, graphs)
 
     def _captured(self, launches: Sequence[Launch], table: Any) -> Any:
@@ -129,31 +125,75 @@ class CudaPlan:
                 graph = stream.end_capture()
         return graph
 
-    def _call(self, step: ForeignCall, space: _Workspace, arrays: Sequence[Any]) -> bool:
+
+class _Run:
+    """One call of a plan. The host steers loops and branches, and launches their bodies' graphs."""
+
+    def __init__(
+        self, device: Any, space: _Workspace, constants: Any, arrays: Sequence[Any], arguments: int
+    ) -> None:
+        self.device, self.space, self.constants = device, space, constants
+        self.arrays, self.arguments = arrays, arguments
+        self.stream = device.xp.cuda.get_current_stream()
+        #: A check has been launched since the host last looked.
+        self.may_have_failed = False
+
+    def all(self, parts: Sequence[Any]) -> bool:
+        return self._parts(parts) and self._has_passed()
+
+    def _has_passed(self) -> bool:
+        """Wait for the checks so far. Kernels may run on after a failed one, but not the host."""
+        has_failed = self.may_have_failed and self.device.download(self.space.scratch[:1])[0]
+        self.may_have_failed = False
+        return not has_failed
+
+    def _parts(self, parts: Sequence[Any]) -> bool:
+        for part in parts:
+            if isinstance(part, Segment):
+                self.space.graphs[id(part)].launch(self.stream)
+                self.may_have_failed |= part.has_checks
+            elif not (self._control(part) if isinstance(part, Control) else self._call(part)):
+                return False
+        return True
+
+    def _number(self, buffer: Buffer) -> int:
+        return int(self.device.download(self._array(buffer, (), buffer.dtype)))
+
+    def _control(self, control: Control) -> bool:
+        head = control.head
+        if isinstance(head, Buffer):
+            if not self._has_passed():
+                return False
+            head = self._number(head)
+        if not control.is_loop:
+            return self._parts(control.bodies[head])
+        for _ in range(head):
+            if not self._parts(control.bodies[0]):
+                return False
+            if control.goes_on and not self._has_passed():
+                return False
+            if control.goes_on and not self._number(control.goes_on):
+                break
+        return True
+
+    def _array(self, buffer: Buffer, shape: Any, dtype: Any) -> Any:
+        ndarray = self.device.xp.ndarray
+        if buffer.block < FIRST_ARGUMENT:
+            block = self.space.arena if buffer.block == ARENA else self.constants
+            return ndarray(shape, dtype, block.data + buffer.offset)
+        given = self.arrays[buffer.block - FIRST_ARGUMENT]
+        is_whole = buffer.block - FIRST_ARGUMENT < self.arguments and given.dtype == dtype
+        return given if is_whole else ndarray(shape, dtype, given.data)
+
+    def _call(self, step: ForeignCall) -> bool:
         """Run a node that has no lowering, through CuPy or, if it is the host's, through NumPy."""
-        device, call, buffers = self.device, step.what, iter(step.operands)
 
-        def array_of(buffer: Buffer, shape: Any, dtype: Any) -> Any:
-            if buffer.block < FIRST_ARGUMENT:
-                block = space.arena if buffer.block == ARENA else self._constants
-                return device.xp.ndarray(shape, dtype, block.data + buffer.offset)
-            given = arrays[buffer.block - FIRST_ARGUMENT]
-            is_whole = buffer.block - FIRST_ARGUMENT < len(self._forms) and given.dtype == dtype
-            return given if is_whole else device.xp.ndarray(shape, dtype, given.data)
+        def read(buffer: Buffer, operand: Operand) -> Any:
+            value = OnDevice(self.device, self._array(buffer, operand.shape, operand.dtype))
+            return value if step.what.recipe.device else operand.as_seen(on_host(value))
 
-        values = []
-        for operand in call.operands:
-            if operand.shape is None:
-                values.append(operand.detail)
-                continue
-            value = OnDevice(device, array_of(next(buffers), operand.shape, operand.dtype))
-            values.append(value if call.recipe.device else operand.as_seen(on_host(value)))
-        try:
-            with np.errstate(all="ignore"):
-                output = evaluate(call.recipe, values)
-        except Exception:  # run eagerly, it is raised again where the user can catch it
+        if not self._has_passed() or (parts := step.what.run(step.operands, read)) is None:
             return False
-        parts = output if type(output) is tuple else (output,)
-        for buffer, form, part in zip(step.results, call.results, parts, strict=True):
-            array_of(buffer, *form)[...] = device.cast(part, form[1])
+        for buffer, form, part in zip(step.results, step.what.results, parts, strict=True):
+            self._array(buffer, *form)[...] = self.device.cast(part, form[1])
         return True

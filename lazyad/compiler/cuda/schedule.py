@@ -41,7 +41,7 @@ def _power_of_two(n: int) -> int:
 
 def schedule(kernel: Kernel, *, may_split: bool = True) -> Schedule:
     extents, loops = kernel.extents, tuple(range(len(kernel.extents)))
-    if kernel.ordered or kernel.is_serial:
+    if kernel.ordered:
         return Schedule((), loops, 1, prod(extents))
     by_stride = sorted(loops, key=lambda k: -sum(abs(strides[k]) for strides in kernel.strides))
     fold = next((i for i in kernel.instructions if i.op in ("reduce", "scan")), None)

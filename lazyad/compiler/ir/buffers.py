@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from lazyad.compiler.ir.affine import Index
 from lazyad.graph.arrays import Shape
 
-#: A plan's memory is a list of blocks: these three, and then its arguments and its results.
+#: A plan's memory is a list of blocks: these three, its arguments, its results, and then one for
+#: each buffer that trades addresses with others.
 ARENA, SCRATCH, CONSTANTS, FIRST_ARGUMENT = range(4)
 
 #: A pointer's word holds a block's number in these low bits, and above them an offset in bytes.
@@ -21,6 +22,7 @@ class Buffer:
         "block",
         "data",
         "dtype",
+        "homes",
         "is_loaded",
         "offset",
         "order",
@@ -42,6 +44,8 @@ class Buffer:
         #: In scratch space: the axis of which it holds one tile.
         self.tile_axis = 0
         self.steps: tuple[int, ...] | None = None
+        #: If it trades addresses: by block, where in the arena it and its partners start out.
+        self.homes: dict[int, Buffer] | None = None
 
     @property
     def strides(self) -> tuple[int, ...]:

@@ -78,7 +78,7 @@ class Body:
         self.may_stray = False
 
     def element(self, tensor: Tensor, index: Index) -> Expression:
-        if tensor.op == "view":
+        if tensor.op == "view" and tensor.buffer is None:
             tensor, index = tensor.args[0], affine.compose(tensor.attr, index, len(self.extents))
         found = self.known.get((tensor, index))
         if found is None:
@@ -103,6 +103,8 @@ class Body:
             return "constant", dtype, tensor.attr if op == "scalar" else 0
         if op == "copy":
             return self.element(args[0], index)
+        if op == "view":
+            return self.element(args[0], affine.compose(tensor.attr, index, rank))
         if op == "update":
             return self._updated(tensor, index)
         if op == "reshape":

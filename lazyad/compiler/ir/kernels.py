@@ -14,8 +14,6 @@ DTYPES = "?bBhHiIlLqQfd"
 
 #: A float32 sum with more terms per total than this runs in double, to match NumPy's pairwise sums.
 LONGEST_SINGLE_SUM = 128
-#: On a GPU, a longer run of steps that have to be taken in order is left to CuPy.
-LONGEST_FOR_ONE_THREAD = 2048
 
 MEMORY_OPS = frozenset({"load", "store", "reduce", "scan"})
 TRANSCENDENTAL = frozenset(
@@ -111,5 +109,3 @@ class Kernel(NamedTuple):
     open_loop: int | None = None
     #: The value of each constant, as an integer's bits, or None where the calls differ.
     constants: tuple[int | None, ...] = ()
-    #: Each point of its one loop may read what the points before it have stored.
-    is_serial: bool = False

@@ -7,7 +7,10 @@ An op is one of the following, or else an elementwise function of arguments of t
     reduce, scan      folds along axes          update          sets, or adds to, an affine region
     gather, scatter   index by other tensors    check           fails the replay where it is true
     library, python   call out of the plan      result          one output of such a call
-    begin, end        enclose a loop's body (see loops.py)
+    region            a loop or a branch        outcome         one output of a region
+    parameter, yield  start and end a region's block (see regions.py)
+
+A tensor belongs to a block. One that is the same at every step of a loop is put before that loop.
 """
 
 from collections.abc import Hashable, Sequence
@@ -20,6 +23,8 @@ import numpy as np
 
 from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.affine import Index
+from lazyad.compiler.ir.ranges import Ranges
+from lazyad.compiler.target import Target
 from lazyad.graph.arrays import Shape
 
 BOOL = np.dtype(bool)
@@ -27,23 +32,37 @@ INDEX = np.dtype(np.int64)
 _COMMUTATIVE = frozenset({"add", "multiply"})
 _FOLDED = _COMMUTATIVE | {"subtract", "divide", "negative"}
 _LONGEST_SEARCH = 8
+#: These cost nothing until they are read.
+FREE = frozenset({"scalar", "empty", "view", "reshape"})
+#: In a loop, a tensor of up to so many elements is written out, and kept in registers.
+UNROLLED = 16
+_NEVER_MOVED = frozenset({"region", "outcome", "parameter", "yield", "python"})
+# Moved to where they would not have run, these could fail, or hang on bad data.
+_NEVER_SPECULATED = frozenset({"check", "library"})
+_CHEAP_TO_SPECULATE = 64  # elements
+
+
+class Block:
+    """Tensors in an order in which they can be computed: a whole program's, or a region's."""
+
+    def __init__(self, parent: "Block | None", *, is_loop: bool, is_sure: bool) -> None:
+        #: `is_sure` if it runs at least once whenever its parent does.
+        self.parent, self.is_loop, self.is_sure = parent, is_loop, is_sure
+        #: How many blocks, and how many loops, it lies in.
+        self.level: int = parent.level + 1 if parent else 0
+        self.loops: int = parent.loops + is_loop if parent else 0
+        self.tensors: list[Tensor] = []
+        #: What must run although no output needs it.
+        self.effects: list[Tensor] = []
+        #: Tensors are still being added, so its own may be used.
+        self.is_open = True
 
 
 class Tensor:
     __slots__ = (
-        *("op", "args", "attr", "shape", "dtype", "size", "position", "last_use"),
-        *(
-            "uses",
-            "repeated",
-            "demand",
-            "stored",
-            "in_place",
-            "cost",
-            "depth",
-            "reads",
-            "last_read",
-        ),
-        "buffer",
+        *("op", "args", "attr", "shape", "dtype", "size", "position", "block"),
+        *("uses", "last_use", "repeated", "demand", "stored", "in_place", "cost", "depth"),
+        *("reads", "expires", "donated", "buffer"),
     )
 
     op: str
@@ -53,6 +72,7 @@ class Tensor:
     dtype: np.dtype[Any]
     size: int
     position: int
+    block: Block
     # The rest is filled in by placement.py, and `buffer` by assignments.py.
     uses: int
     last_use: int
@@ -63,7 +83,10 @@ class Tensor:
     cost: int
     depth: int
     reads: frozenset["Tensor"]
-    last_read: int
+    #: The position of the first write to something that it would have to be computed from.
+    expires: float
+    #: The arguments whose buffers it may overwrite.
+    donated: Sequence["Tensor"]
     buffer: Any
 
     def is_filled_with(self, value: float) -> bool:
@@ -85,23 +108,61 @@ def identity_of(fold: str, dtype: np.dtype[Any]) -> Any:
 class Program:
     """Makes tensors, in an order in which they can be computed."""
 
-    def __init__(self, *, for_gpu: bool) -> None:
-        self.for_gpu = for_gpu
-        self.tensors: list[Tensor] = []
-        #: What must run although no output needs it.
-        self.effects: list[Tensor] = []
+    def __init__(self, target: Target) -> None:
+        self.target, self.ranges = target, Ranges()
+        #: The innermost open block.
+        self.block = Block(None, is_loop=False, is_sure=True)
         self.known: dict[Hashable, Tensor] = {}
+        self._count = 0
+
+    def enter(self, *, is_loop: bool, is_sure: bool) -> Block:
+        self.block = Block(self.block, is_loop=is_loop, is_sure=is_sure)
+        return self.block
+
+    def leave(self) -> None:
+        assert self.block.parent
+        self.block.is_open, self.block = False, self.block.parent
+
+    def adopt(self, block: Block) -> None:
+        """Make the tensors of a closed block, which has no effects, run unconditionally."""
+        for tensor in block.tensors:
+            tensor.block = self.block
+        self.block.tensors += block.tensors
+
+    def keep(self, tensor: Tensor) -> None:
+        """Let a tensor be computed even if no output needs it."""
+        tensor.block.effects.append(tensor)
 
     def new(self, op: str, args: tuple[Tensor, ...], attr: Any, shape: Shape, dtype: Any) -> Tensor:
         tensor = Tensor()
         tensor.op, tensor.args, tensor.attr = op, args, attr
         tensor.shape, tensor.dtype, tensor.size = shape, dtype, prod(shape)
-        tensor.position = len(self.tensors)
-        tensor.uses = tensor.last_use = tensor.demand = tensor.last_read = 0
+        tensor.position = self._count = self._count + 1
+        tensor.uses = tensor.last_use = tensor.demand = 0
         tensor.repeated = tensor.stored = tensor.in_place = False
         tensor.buffer = None
-        self.tensors.append(tensor)
+        tensor.block = self._home(tensor) if self.block.parent else self.block
+        tensor.block.tensors.append(tensor)
         return tensor
+
+    def _home(self, tensor: Tensor) -> Block:
+        """Return the block outside as many loops as the tensor does not depend on."""
+        home = block = self.block
+        if tensor.op in _NEVER_MOVED:
+            return home
+        level = max((arg.block.level for arg in tensor.args), default=0)
+        is_free = tensor.op in FREE or tensor.op == "constant"
+        is_cheap = max(t.size for t in (tensor, *tensor.args)) <= _CHEAP_TO_SPECULATE
+        is_conditional = False
+        while block.parent and block.level > level:
+            if tensor.op in _NEVER_SPECULATED and not block.is_sure:
+                break
+            is_conditional |= not block.is_loop
+            is_worth_it = is_cheap or not is_conditional or not block.parent.loops
+            if is_free or (block.is_loop and is_worth_it):
+                home = block.parent
+            block = block.parent
+        return home
 
     def shared(
         self,
@@ -115,7 +176,7 @@ class Program:
         """Like `new`, but return the earlier tensor if it is the same."""
         key = op, args, attr if key is None else key, shape, dtype
         tensor = self.known.get(key)
-        if tensor is None:
+        if tensor is None or not tensor.block.is_open:
             tensor = self.known[key] = self.new(op, args, attr, shape, dtype)
         return tensor
 
@@ -152,9 +213,23 @@ class Program:
             return base
         if base.op == "constant" and not any(any(row[1:]) for row in index):
             return self.scalar(base.attr[tuple(row[0] for row in index)], base.dtype, shape)
+        if base.op == "gather" and prod(shape) < base.size and self.sees_through(base):
+            (source, *positions), (regular, axes) = base.args, base.attr
+            args = source, *(self.view(position, index, shape) for position in positions)
+            attr = affine.compose(regular, index, len(shape)), axes
+            return self.shared("gather", args, attr, shape, base.dtype)
         if base.op == "reduce" and _is_diagonal(index):
             return self._part_of_reduction(base, index, shape)
         return self.shared("view", (base,), index, shape, base.dtype)
+
+    def sees_through(self, gather: Tensor) -> bool:
+        """Tell whether part of a row, as in `a[i][j]`, is best read from the array itself.
+
+        A loop further in than the row may overwrite that array, which would then need a copy.
+        """
+        source, *positions = gather.args
+        is_near = gather.block.loops == self.block.loops or source.op in ("input", "constant")
+        return is_near and all(is_uniform(position) for position in positions)
 
     def _part_of_reduction(self, base: Tensor, index: Index, shape: Shape) -> Tensor:
         """Reduce only what the view shows: the trace of a product needs no product."""
@@ -312,7 +387,13 @@ class Program:
 
     def check(self, failed: Tensor) -> None:
         if failed.size and not failed.is_filled_with(0):
-            self.effects.append(self.shared("check", (failed,), None, (), BOOL))
+            self.keep(self.shared("check", (failed,), None, (), BOOL))
+
+
+def is_uniform(tensor: Tensor) -> bool:
+    """Tell whether a tensor repeats one element."""
+    is_still = tensor.op == "view" and not any(any(row[1:]) for row in tensor.attr)
+    return is_still or tensor.size == 1 or tensor.op == "scalar"
 
 
 def unreshaped(tensor: Tensor) -> Tensor:

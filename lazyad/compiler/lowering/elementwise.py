@@ -8,6 +8,7 @@ import numpy as np
 
 from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.kernels import DTYPES, ELEMENTWISE, SPECIAL
+from lazyad.compiler.ir.ranges import limits_of
 from lazyad.compiler.ir.tensors import BOOL, Program, Tensor
 from lazyad.graph.arrays import Shape
 from lazyad.ops.declare import UFUNCS
@@ -26,7 +27,8 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
 
     __slots__ = ("program", "tensor", "weak")
 
-    def __init__(self, program: Program, tensor: Tensor, *, weak: bool = False) -> None:
+    def __init__(self, program: Program, tensor: Tensor, *, weak: type | None = None) -> None:
+        #: `weak` is int or float if it stands for a Python number, which takes the others' type.
         self.program, self.tensor, self.weak = program, tensor, weak
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any) -> "Symbol":
@@ -36,7 +38,7 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
         if function is not np.where:
             return NotImplemented
         typed = [
-            x if type(x) is not Symbol else 0.0 if x.weak else x.tensor.dtype for x in args[1:]
+            x if type(x) is not Symbol else x.weak() if x.weak else x.tensor.dtype for x in args[1:]
         ]
         return Symbol(self.program, select(self.program, args, np.result_type(*typed)))
 
@@ -56,13 +58,24 @@ def at(batch: Shape, position: Sequence[int]) -> affine.Index:
     return affine.identity(batch) + tuple(affine.fixed(k, len(batch)) for k in position)
 
 
+def converted(x: Symbol, dtype: Any) -> Tensor:
+    """Cast a symbol. A Python int that does not fit an integer dtype fails the replay."""
+    if x.weak is int and dtype.kind in "iu":
+        (low, high), (least, most) = x.program.ranges.of(x.tensor), limits_of(dtype)
+        if low < least:
+            x.program.check((Symbol(x.program, x.tensor) < least).tensor)
+        if high > most:
+            x.program.check((Symbol(x.program, x.tensor) > most).tensor)
+    return x.program.cast(x.tensor, dtype)
+
+
 def tensors_of(program: Program, operands: Sequence[Any], dtypes: Sequence[Any]) -> list[Tensor]:
     """Convert symbols and numbers to these dtypes and to one shape."""
     shapes = {x.tensor.shape for x in operands if type(x) is Symbol}
     shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
     try:
         return [
-            program.broadcast(program.cast(x.tensor, dtype), shape)
+            program.broadcast(converted(x, dtype), shape)
             if type(x) is Symbol
             else program.scalar(x, dtype, shape)
             for x, dtype in zip(operands, dtypes, strict=True)
@@ -88,7 +101,7 @@ def _loop(ufunc: Any, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
 def _kind(operand: Any) -> Any:
     # A dtype is given by its letter, since as a cache key it would equal the weak type `float`.
     if type(operand) is Symbol:
-        return float if operand.weak else operand.tensor.dtype.char
+        return operand.weak or operand.tensor.dtype.char
     return "?" if type(operand) is bool else type(operand)
 
 
@@ -103,7 +116,7 @@ def apply_ufunc(program: Program, ufunc: Any, operands: Sequence[Any], name: str
         if args[1].op == "scalar" and (power := _power(Symbol(program, args[0]), args[1].attr)):
             return power.tensor
         name = "power"
-    is_special = name in SPECIAL and kind == "f" and not program.for_gpu
+    is_special = name in SPECIAL and kind == "f" and program.target.calls_scipy
     if is_special or kind in ELEMENTWISE.get(name, ""):
         return program.map(name, dtype, *args)
     if name == "positive" or (kind != "f" and name in ("floor", "ceil", "trunc")):

@@ -18,13 +18,13 @@ from lazyad.graph.nodes import Node
 
 #: Matrices up to this order are eliminated entry by entry, which vectorises across a stack.
 _SMALL_ORDER = 4
-#: The same goes, on the CPU, for larger ones in a stack that repays the time to compile them.
-_LARGEST_ORDER, _TALL_STACK = 8, 64
+#: The same may go for larger ones, in a stack that repays the time to compile them.
+_MOST_COLUMNS, _TALL_STACK = 8, 64
 #: BLAS takes the products whose operands outgrow the cache, and so need its blocking.
 _BLAS_BYTES = 1 << 21
 _BLAS_SIDE = 64
 _WORTH_PACKING = 256
-#: On a GPU, larger factorisations go to CuPy, and so do larger products that repay its call.
+#: On a GPU, larger products go to CuPy if they repay its call.
 _LARGEST_ON_GPU = 32
 _MOST_FUSED_TERMS, _MOST_TILED_TERMS = 1 << 28, 1 << 29
 #: A product with so many elements has tiles for all of a GPU's processors.
@@ -47,7 +47,7 @@ class Routine(NamedTuple):
 def _call(program: Program, name: str, batch: Shape, *parameters: Any) -> list[Tensor]:
     """Call a routine, and return the arrays that it has overwritten or filled."""
     order = next(parameter for parameter in parameters if isinstance(parameter, int))
-    if program.for_gpu and order > _LARGEST_ON_GPU and name != "gemm":
+    if order > program.target.largest_factorisation and name != "gemm":
         raise NoLoweringError
     args: list[Tensor] = []
     described, results = [], []
@@ -113,7 +113,7 @@ def _product(program: Program, a: Tensor, b: Tensor) -> Tensor:
             return program.map("multiply", dtype, scales, program.broadcast(other, shape))
     if _suits_gemm(program, a, b, batch):
         return _gemm(program, *(program.broadcast(x, batch + x.shape[-2:]) for x in (a, b)))
-    if not program.for_gpu:
+    if program.target.has_vectors:
         a, b = _packed(program, a, b)
     elif min(m, n, k) > _LARGEST_ON_GPU and prod((*batch, m, n, k)) > _MOST_FUSED_TERMS:
         raise NoLoweringError
@@ -126,7 +126,7 @@ def _suits_gemm(program: Program, a: Tensor, b: Tensor, batch: Shape) -> bool:
     (m, k), n, count = a.shape[-2:], b.shape[-1], prod(batch)
     if a.dtype.kind != "f":
         return False
-    if not program.for_gpu:
+    if program.target.has_vectors:
         return min(m * k, k * n) * a.dtype.itemsize > _BLAS_BYTES and min(m, n, k) >= _BLAS_SIDE
     if min(m, n, k) <= SHORT or count * m * n < _FILLS_A_GPU:
         return False
@@ -184,8 +184,8 @@ def _convolve(program: Program, node: Node, a: Tensor, v: Tensor) -> Tensor:
 
 
 def _is_written_out(program: Program, batch: Shape, n: int) -> bool:
-    is_tall = prod(batch) >= _TALL_STACK and not program.for_gpu
-    return n <= (_LARGEST_ORDER if is_tall else _SMALL_ORDER)
+    is_tall = prod(batch) >= _TALL_STACK
+    return n <= (program.target.largest_unrolled_stack if is_tall else _SMALL_ORDER)
 
 
 def _entries(program: Program, matrices: Tensor) -> Rows:
@@ -239,7 +239,7 @@ def _triangular_solve(program: Program, node: Node, a: Tensor, b: Tensor) -> Ten
     if not (a.size and b.size):
         raise NoLoweringError
     batch, (n, columns), lower = node.shape[:-2], node.shape[-2:], node.params["lower"]
-    if _is_written_out(program, batch, n) and columns <= _LARGEST_ORDER:
+    if _is_written_out(program, batch, n) and columns <= _MOST_COLUMNS:
         way = slice(None, None, -1 if lower else 1)
         rows = [
             left[way] + right for left, right in zip(_entries(program, a), _entries(program, b))
@@ -267,7 +267,7 @@ def _solve(program: Program, node: Node, a: Tensor, b: Tensor) -> Tensor:
     if not (a.size and b.size):
         raise NoLoweringError
     batch, (n, columns) = node.shape[:-2], node.shape[-2:]
-    if _is_written_out(program, batch, n) and columns <= _LARGEST_ORDER:
+    if _is_written_out(program, batch, n) and columns <= _MOST_COLUMNS:
         joined = zip(_entries(program, a), _entries(program, b), strict=True)
         rows, _ = _eliminated([left + right for left, right in joined])
         return _assembled(program, _substituted(program, rows), node.shape)
@@ -367,7 +367,7 @@ def _cholesky(program: Program, node: Node, a: Tensor) -> Tensor:
 
 
 def _require_small(program: Program, a: Tensor) -> None:
-    if program.for_gpu or not a.size or max(a.shape[-2:]) > _LARGEST_SPECTRUM:
+    if not program.target.calls_scipy or not a.size or max(a.shape[-2:]) > _LARGEST_SPECTRUM:
         raise NoLoweringError
 
 

@@ -7,17 +7,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyad.compiler.ir import affine
-from lazyad.compiler.ir.loops import Loop, Rows
-from lazyad.compiler.ir.tensors import INDEX, Program, Tensor
+from lazyad.compiler.ir.regions import Loop
+from lazyad.compiler.ir.tensors import BOOL, INDEX, Program, Tensor
+from lazyad.compiler.lowering.calls import Input
 from lazyad.compiler.lowering.complex_numbers import Pair
-from lazyad.compiler.lowering.elementwise import NoLoweringError
-from lazyad.compiler.lowering.nodes import Input, Lowering
+from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol
+from lazyad.compiler.lowering.nodes import Lowering
 from lazyad.compiler.lowering.repeats import CONSTANT, Repeat, Trace, slid
+from lazyad.compiler.lowering.stand_ins import like
+from lazyad.compiler.lowering.subscripts import lower_read, lower_write
 from lazyad.compiler.passes.placement import SHORT
 from lazyad.graph.arrays import same_bits
 from lazyad.graph.cache import cached_output
 from lazyad.graph.devices import on_host
-from lazyad.graph.nodes import Node
+from lazyad.graph.nodes import Node, number_type
+from lazyad.ops.indexing import ARRAY
+
+
+class Rows(NamedTuple):
+    """The rows of an array that a loop's steps visit."""
+
+    first: int
+    step: int
+
 
 _IN_ORDER = Rows(0, 1)
 
@@ -104,11 +116,11 @@ class _Rolling(Lowering):
         return self.tensor(node)
 
     def add_loop(self, repeat: Repeat) -> bool:
-        loop = Loop(self.program, repeat.steps)
+        loop = Loop(self.program, self.program.scalar(repeat.steps, INDEX), repeat.steps)
         try:
             self.rolled[repeat] = _Body(self, repeat, loop).closed()
         except NoLoweringError:
-            loop.abandon()
+            self.program.leave()
         return repeat in self.rolled
 
 
@@ -132,18 +144,21 @@ class _Body:
             twin.inputs = tuple(
                 self._input(column, k, next(edges)) for k in range(len(column[0].inputs))
             )
-            if twin.operator.in_place:
-                outer.overwritten.add(twin.inputs[0])
         for place in range(repeat.period):
             outer.add(self.twins[place, 0])
 
-    def _leaf(self, like: Node, value: Any) -> Node:
-        twin = _twin(like)
+    def _leaf(self, model: Node, value: Any) -> Node:
+        twin = _twin(model)
         self.outer.found[twin] = value
         return twin
 
     def _rows(self, array: Any) -> Any:
-        return _mapped(lambda tensor: self.loop.row(tensor, _IN_ORDER), array)
+        return _mapped(lambda tensor: self._row(tensor, _IN_ORDER), array)
+
+    def _row(self, array: Tensor, rows: Rows) -> Tensor:
+        program = self.outer.program
+        position = Symbol(program, self.loop.counter) * rows.step + rows.first
+        return lower_read(program, array, [position.tensor], (ARRAY,))
 
     def _params(self, column: Sequence[Node]) -> Any:
         params = column[0].params
@@ -170,7 +185,7 @@ class _Body:
         if (earlier := self.trace.is_streamed(positions)) in outer.rolled:
             step, place = divmod(int(positions[0]) - earlier.start, earlier.period)
             rows = Rows(step, int(positions[1] - positions[0]) // earlier.period)
-            row_of = partial(self.loop.row, rows=rows)
+            row_of = partial(self._row, rows=rows)
             return self._leaf(first, outer.rolled[earlier].at(outer.program, place, row_of))
         values = [outer.value(node.inputs[k]) for node in column]
         stacked = _mapped(lambda *parts: outer.program.stacked(parts, 0), *values)
@@ -187,15 +202,10 @@ class _Body:
         is_fixed = all(same_bits(value, values[0]) for value in values)
         if is_fixed:
             return first
-        is_int = type(values[0]) is int
-        # Among floats, a Python int acts as a Python float does.
-        if is_int and any(p.dtype.kind not in "fc" for p in column[0].inputs if p is not first):
+        array = np.array(list(map(on_host, values)))
+        if array.dtype != first.dtype:
             raise NoLoweringError
-        array = np.array(list(map(on_host, values)), float if is_int else first.dtype)
-        twin = self._leaf(first, self._rows(self.outer.constant(array)))
-        if is_int:
-            twin.output, twin.dtype = 0.0, array.dtype
-        return twin
+        return self._leaf(first, self._rows(self.outer.constant(array)))
 
     def closed(self) -> _Rolled:
         found, loop, following = self.outer.found, self.loop, dict[Tensor, Tensor]()
@@ -206,15 +216,20 @@ class _Body:
         kept = {place: found[self.twins[place, 0]] for place in places}
         sources: dict[Tensor, None] = {}
         _mapped(lambda tensor: sources.setdefault(_worth_recording(tensor)), list(kept.values()))
-        recorded = list(filter(loop.varies, sources))
-        results = loop.close(following, recorded)
-        finals = dict(zip(loop.carried, results))
-        last = {key: _mapped(finals.__getitem__, found[self.twins[key]]) for key in self.carried}
-        return _Rolled(last, kept, dict(zip(recorded, results[len(finals) :], strict=True)))
+        program, tapes = self.outer.program, dict[Tensor, Tensor]()
+        for source in (t for t in sources if t.block is loop.body):
+            tape = loop.carry(program.empty((self.repeat.steps, *source.shape), source.dtype))
+            following[tape] = lower_write(
+                program, tape, [loop.counter], source, (ARRAY,), add=False
+            )
+            tapes[source] = tape
+        finals = loop.close(following, program.scalar(True, BOOL))
+        last = {
+            key: _mapped(lambda t: finals.get(t, t), found[self.twins[key]]) for key in self.carried
+        }
+        return _Rolled(last, kept, {source: finals[tape] for source, tape in tapes.items()})
 
 
-def _twin(node: Node) -> Node:
-    twin = Node()
-    twin.shape, twin.dtype, twin.output = node.shape, node.dtype, node.output
-    twin.operator, twin.params, twin.inputs, twin.sources = node.operator, node.params, (), 1
-    return twin
+def _twin(node: Node) -> Any:
+    kind = number_type(node)
+    return like(node, output=kind() if kind else node.output, is_guard=node.is_guard)

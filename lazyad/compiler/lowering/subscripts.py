@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyad.compiler.ir import affine
-from lazyad.compiler.ir.kernels import LONGEST_FOR_ONE_THREAD
-from lazyad.compiler.ir.tensors import INDEX, Program, Tensor
+from lazyad.compiler.ir.tensors import INDEX, Program, Tensor, is_uniform
 from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol, select, where
 from lazyad.graph.arrays import Shape
 from lazyad.ops.indexing import ARRAY, spelled_out
@@ -88,9 +87,15 @@ def _in_range(program: Program, position: Tensor, size: int) -> Tensor:
     if not size or position.dtype == np.uint64:
         raise NoLoweringError
     given = Symbol(program, program.cast(position, INDEX))
-    is_bad = (given < -size) | (given >= size)
+    low, high = program.ranges.of(given.tensor)
+    wrapped = (
+        given if low >= 0 else given + size if high < 0 else where(given < 0, given + size, given)
+    )
+    if -size <= low and high < size:
+        return wrapped.tensor  # type: ignore[no-any-return]
+    is_bad = Symbol(program, program.cast(wrapped.tensor, np.dtype(np.uint64))) >= size
     program.check(is_bad.tensor)
-    return select(program, (is_bad, 0, where(given < 0, given + size, given)), INDEX)
+    return select(program, (is_bad, 0, wrapped), INDEX)
 
 
 def _as_affine(position: Tensor, axes: Sequence[int], shape: Shape) -> affine.Affine | None:
@@ -125,13 +130,43 @@ def lower_read(
     shape, regular, axes, positions = selection.shifted(program, shifts)
     if 0 in shape:
         return program.empty(shape, base.dtype)
-    if not positions or base.op == "scalar":
+    if not positions or base.op in ("scalar", "empty"):
         return program.view(base, regular, shape)
     return _gathered(program, base, _Selection(shape, regular, axes, positions))
 
 
+def _through(
+    program: Program, outer: affine.Index, moved: dict[int, Tensor], inner: _Selection
+) -> _Selection:
+    """Select from an array what `inner` selects from its part at `outer`, which `moved` shifts."""
+    origin = (affine.fixed(0, len(inner.shape)),)
+    total: dict[int, Any] = {
+        axis: Symbol(program, program.view(p, origin * len(p.shape), inner.shape))
+        for axis, p in moved.items()
+    }
+    for own, position in zip(inner.axes, inner.positions, strict=True):
+        for axis, row in enumerate(outer):
+            if row[own + 1]:
+                term = Symbol(program, position) * row[own + 1]
+                total[axis] = total[axis] + term if axis in total else term
+    axes, regular = tuple(sorted(total)), affine.compose(outer, inner.index, len(inner.shape))
+    return _Selection(inner.shape, regular, axes, tuple(total[axis].tensor for axis in axes))
+
+
 def _gathered(program: Program, base: Tensor, selection: _Selection) -> Tensor:
+    # In a loop, a view or a row would otherwise be copied at each step for the sake of an element.
+    while base.block.loops and prod(selection.shape) < base.size and selection.positions:
+        if base.op == "view":
+            selection = _through(program, base.attr, {}, selection)
+        elif base.op == "gather" and program.sees_through(base):
+            moved = dict(zip(base.attr[1], base.args[1:], strict=True))
+            selection = _through(program, base.attr[0], moved, selection)
+        else:
+            break
+        base = base.args[0]
     shape, regular, axes, positions = selection
+    if not positions:
+        return program.view(base, regular, shape)
     source = base if base.op == "input" else program.dense(base)
     return program.shared("gather", (source, *positions), (regular, axes), shape, base.dtype)
 
@@ -178,12 +213,11 @@ def lower_write(
     value = program.broadcast(value, shape)
     if not positions:
         return program.update(base, regular, value, add=add)
-    if program.for_gpu:
-        # Writes that may repeat a position fall to one thread, and sums need an atomic addition.
-        is_slow = (
-            base.dtype.itemsize < 4 if add else bool(arrays) and value.size > LONGEST_FOR_ONE_THREAD
-        )
-        if is_slow:
-            raise NoLoweringError
+    # Writes that may repeat a position are made one after another, and sums need an atomic.
+    if add and base.dtype.itemsize < program.target.narrowest_scatter_add:
+        raise NoLoweringError
+    may_repeat = not add and not all(map(is_uniform, positions))
+    if may_repeat and value.size > program.target.longest_serial_run:
+        raise NoLoweringError
     args = base, value, *positions
     return program.shared("scatter", args, (regular, add, axes), base.shape, base.dtype)

@@ -1,19 +1,21 @@
 """Each stored tensor as statements over a box of loops, with all unstored work written inline."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import product
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.affine import Index
 from lazyad.compiler.ir.buffers import CONSTANTS, FIRST_ARGUMENT, Access, Buffer
 from lazyad.compiler.ir.expressions import Assignment, Body, Statement
-from lazyad.compiler.ir.loops import Rows
-from lazyad.compiler.ir.tensors import Tensor
+from lazyad.compiler.ir.steps import Control, ForeignCall, Swap
+from lazyad.compiler.ir.tensors import UNROLLED, Block, Tensor
 from lazyad.compiler.lowering.complex_numbers import stored_form
 from lazyad.compiler.passes.placement import IN_C_ORDER, SHORT
+from lazyad.compiler.target import Target
 from lazyad.graph.arrays import Shape
 
 _LONG = 8
@@ -22,36 +24,14 @@ _WORTH_MORE_CODE = 4096
 _WORTH_MANY_COPIES = 32  # trips of the loops that remain
 
 
-class Stream(NamedTuple):
-    """A buffer that is another row of `array` at each step of a loop."""
-
-    row: Buffer
-    array: Buffer
-    rows: Rows
-
-
-class Repetition(NamedTuple):
-    steps: int
-    #: Each row has a block of its own, and these follow the plan's blocks in this order.
-    streams: list[Stream]
-
-
-class ForeignCall(NamedTuple):
-    """A step that is no kernel.
-
-    `what` is a Routine, a PythonCall, or a Repetition, which stands before and after its body.
-    """
-
-    what: Any
-    operands: list[Buffer]
-    results: list[Buffer]
-
-
 @lru_cache(maxsize=1024)
-def _points(shape: Shape, may_unroll: bool = True) -> tuple[Shape, tuple[Index, ...]]:
-    """Choose the loops over a shape, and list the index of each copy of the body."""
-    unrolled = {axis for axis, n in enumerate(shape) if n == 1 or prod(shape) <= SHORT}
-    if may_unroll and max(shape, default=0) >= _LONG:
+def _points(shape: Shape, may_unroll: bool, few: int) -> tuple[Shape, tuple[Index, ...]]:
+    """Choose the loops over a shape, and list the index of each copy of the body.
+
+    Up to `few` points need no loop at all.
+    """
+    unrolled = {axis for axis, n in enumerate(shape) if n == 1 or prod(shape) <= few}
+    if may_unroll and prod(shape) > few and max(shape, default=0) >= _LONG:
         # Short axes are written out so that the long ones can be vectorised.
         last_long = max(axis for axis, n in enumerate(shape) if n > SHORT)
         for axis in reversed(range(len(shape))):
@@ -62,7 +42,7 @@ def _points(shape: Shape, may_unroll: bool = True) -> tuple[Shape, tuple[Index, 
                 unrolled.add(axis)
         copies = prod(shape[axis] for axis in unrolled)
         if copies > SHORT and prod(shape) < _WORTH_MANY_COPIES * copies:
-            return _points(shape, False)
+            return _points(shape, False, few)
     loops = [axis for axis in range(len(shape)) if axis not in unrolled]
     extents = tuple(shape[axis] for axis in loops)
     choices = [
@@ -79,7 +59,7 @@ def _ending_in(innermost: int, shape: Shape) -> tuple[int, ...]:
 
 
 def _layout(
-    shape: Shape, reads: Sequence[tuple[Access, bool]], index: Index, *, for_gpu: bool
+    shape: Shape, reads: Sequence[tuple[Access, bool]], index: Index, target: Target
 ) -> tuple[int, ...] | None:
     """Order a new buffer's axes: a long one innermost, or else as the operands have them."""
     axes = [axis for axis, n in enumerate(shape) if n > 1]
@@ -87,7 +67,7 @@ def _layout(
         return None
     longest = max(reversed(axes), key=shape.__getitem__)
     last, long = shape[axes[-1]], [axis for axis in axes if shape[axis] > SHORT]
-    if for_gpu:  # its threads run across several loops at once, however short the last one is
+    if not target.has_vectors:  # threads run across several loops, however short the last one is
         is_turned = last <= SHORT and len(long) == 1
     else:
         is_turned = last <= SHORT < shape[longest] or (last < 32 and shape[longest] >= 8 * last)
@@ -110,10 +90,25 @@ def _steps_across(row: affine.Affine, reads: Sequence[tuple[Access, bool]]) -> b
 
 
 class _Writer:
-    def __init__(self, blocks: int, for_gpu: bool) -> None:
-        self.steps: list[Assignment | ForeignCall] = []
-        self.blocks = blocks
-        self.layout = partial(_layout, for_gpu=for_gpu)
+    def __init__(self, target: Target) -> None:
+        self.steps: list[Any] = []
+        self.target, self.layout = target, partial(_layout, target=target)
+        self.swaps: list[Swap] = []
+        self.few = SHORT
+
+    def points(self, shape: Shape, may_unroll: bool = True) -> tuple[Shape, tuple[Index, ...]]:
+        return _points(shape, may_unroll, self.few)
+
+    def block(self, block: Block) -> list[Any]:
+        """Return the steps of a block."""
+        outer = self.steps, self.few
+        steps = self.steps = []
+        self.few = UNROLLED if block.loops else SHORT
+        for tensor in block.tensors:
+            if tensor.stored:
+                self.add(tensor)
+        self.steps, self.few = outer
+        return steps
 
     def stored(self, source: Tensor, *, fresh: bool, in_c_order: bool = False) -> Buffer:
         """Compute a tensor into a new buffer; `fresh` if that is to be the tensor's own."""
@@ -124,7 +119,7 @@ class _Writer:
                 else _ending_in(source.attr, source.shape)
             )
             return Buffer(source.shape, source.dtype, None if in_c_order else order)
-        extents, indices = _points(source.shape)
+        extents, indices = self.points(source.shape)
         body = Body(extents)
         values = [(body.compute if fresh else body.element)(source, index) for index in indices]
         order = None if in_c_order else self.layout(source.shape, body.reads, indices[0])
@@ -145,9 +140,17 @@ class _Writer:
             buffer = _given(tensor)
         elif op == "result":
             buffer = tensor.args[0].buffer[tensor.attr]
-        elif op in ("library", "python", "begin", "end"):
-            step = {"begin": self._begin, "end": self._end}.get(op, self._foreign)
-            tensor.buffer = step(tensor)
+        elif op in ("parameter", "outcome"):
+            buffer = tensor.args[0].buffer[tensor.attr] if tensor.args else tensor.buffer
+        elif op in ("library", "python"):
+            tensor.buffer = self._foreign(tensor)
+            return
+        elif op == "region":
+            buffers = self._loop(tensor) if tensor.attr.is_loop else self._branch(tensor)
+            tensor.buffer = dict(zip(tensor.attr.slots, buffers, strict=True))
+            return
+        elif op == "yield":
+            tensor.buffer = self._owned(tensor.args, tensor)
             return
         elif op == "check":
             self._check(tensor)
@@ -165,7 +168,7 @@ class _Writer:
         tensor.buffer = buffer
 
     def _check(self, tensor: Tensor) -> None:
-        extents, indices = _points(tensor.args[0].shape)
+        extents, indices = self.points(tensor.args[0].shape)
         body = Body(extents)
         failed = body.folded("maximum", tensor.args[0], indices)
         self.steps.append(body.assignment([Statement("check", None, failed)]))
@@ -190,67 +193,73 @@ class _Writer:
         self.steps.append(ForeignCall(tensor.attr, operands, results))
         return results
 
-    def _begin(self, tensor: Tensor) -> list[Buffer]:
-        loop, carried = tensor.attr, list[Buffer]()
-        for first in loop.carried.values():
-            is_taken = first.buffer in carried
-            carried.append(
-                self.stored(first, fresh=False) if is_taken else self._to_overwrite(first, tensor)
-            )
-        self.loop = ForeignCall(Repetition(loop.steps, []), list(carried), list(carried))
-        self.steps.append(self.loop)
-        rows = [Buffer(row.shape, row.dtype) for row in loop.streams.values()]
-        for row, (array, visited) in zip(rows, loop.streams, strict=True):
-            self._stream(row, array.buffer, visited)
-        return carried + rows
+    def _owned(self, values: Sequence[Tensor], user: Tensor) -> list[Buffer]:
+        """Return distinct buffers that hold these tensors, and that nothing reads after `user`."""
+        buffers: dict[Buffer, None] = {}
+        for value in values:
+            is_free = value in user.donated and value.buffer not in buffers
+            # An array that starts out empty is filled row by row.
+            as_rows = value.op == "empty" and user.op != "update"
+            buffers[
+                value.buffer if is_free else self.stored(value, fresh=False, in_c_order=as_rows)
+            ] = None
+        return list(buffers)
 
-    def _stream(self, row: Buffer, array: Buffer, rows: Rows) -> None:
-        streams = self.loop.what.streams
-        row.block, row.order, row.is_loaded = self.blocks + len(streams), None, True
-        streams.append(Stream(row, array, rows))
-        self.loop.operands.append(array)
+    def _loop(self, tensor: Tensor) -> list[Buffer]:
+        region, (head, *firsts) = tensor.attr, tensor.args
+        carried = self._owned(firsts, tensor)
+        for slot, buffer in zip(region.slots, carried, strict=True):
+            slot.parameter.buffer, buffer.order = buffer, None
+        (block,) = region.blocks
+        body = self.block(block)
+        body += self._moves(block.tensors[-1].buffer, carried)
+        steps = int(head.attr) if head.op == "scalar" else head.buffer
+        goes_on = region.goes_on and region.goes_on.parameter.buffer
+        self.steps.append(Control(steps, [body], carried, goes_on, region.bound, region.location))
+        return carried
 
-    def _end(self, tensor: Tensor) -> list[Buffer]:
-        (repetition, operands, carried), loop = self.loop, tensor.attr
-        moves = [
-            (t.buffer, buffer) for t, buffer in zip(tensor.args, carried) if t.buffer is not buffer
-        ]
-        # A value that lies in another carried buffer is saved before that is overwritten.
-        moves = [
-            (self._copy(a, Buffer(a.shape, a.dtype)) if a in carried else a, b) for a, b in moves
-        ]
-        for source, target in moves:
-            self._copy(source, target)
-        arrays = [Buffer((loop.steps, *record.shape), record.dtype) for record in loop.recorded]
-        for record, array in zip(loop.recorded, arrays, strict=True):
-            self._stream(record.buffer, array, Rows(0, 1))
-        lasting = [_source(arg).buffer for arg in tensor.args[len(carried) : -1]]
-        self.steps.append(
-            ForeignCall(repetition, operands + list(filter(None, lasting)), carried + arrays)
-        )
-        return carried + arrays
+    def _branch(self, tensor: Tensor) -> list[Buffer]:
+        blocks = tensor.attr.blocks
+        bodies = list(map(self.block, blocks))
+        left = [block.tensors[-1].buffer for block in blocks]
+        results: list[Buffer] = []
+        for slot, *buffers in zip(tensor.attr.slots, *left, strict=True):
+            # An array that one side passes on stays where it is.
+            if slot.values[1].block is not blocks[1]:
+                buffers.reverse()
+            free = [buffer for buffer in buffers if buffer not in results]
+            results.append(free[0] if free else Buffer(buffers[0].shape, buffers[0].dtype))
+        for body, sources in zip(bodies, left, strict=True):
+            body += self._moves(sources, results)
+        self.steps.append(Control(tensor.args[0].buffer, bodies, results))
+        return results
 
-    def _copy(self, source: Buffer, target: Buffer) -> Buffer:
-        extents, indices = _points(source.shape)
-        body = Body(extents)
-        values = [body.load(Access(source, i, len(i)), i, source.shape) for i in indices]
-        targets = [Access(target, index, len(index)) for index in indices]
-        self.steps.append(body.assignment([Statement("store", *p) for p in zip(targets, values)]))
-        return target
-
-    def _to_overwrite(self, base: Tensor, user: Tensor) -> Buffer:
-        """Return a tensor's own buffer if nothing reads that after `user`, and else a copy."""
-        if base.stored and base.op not in ("input", "constant") and base.last_read < user.position:
-            return base.buffer  # type: ignore[no-any-return]
-        return self.stored(base, fresh=False)
+    def _moves(self, sources: Sequence[Buffer], targets: Sequence[Buffer]) -> list[Any]:
+        """Return steps that leave in each target what its source held before any of them."""
+        by_shape: dict[Shape, dict[Buffer, Buffer]] = defaultdict(dict)
+        for source, target in zip(sources, targets, strict=True):
+            if source is not target:
+                by_shape[source.shape][target] = source
+        steps: list[Any] = []
+        for shape, moves in by_shape.items():
+            if prod(shape) <= UNROLLED or not self.target.swaps_pointers:
+                steps.append(_copies(shape, moves))
+                continue
+            while moves:
+                target, source = moves.popitem()
+                if source is not target:
+                    steps.append(Swap(source, target))
+                    self.swaps.append(steps[-1])
+                    moves = {t: source if s is target else s for t, s in moves.items()}
+        return steps
 
     def _in_place(self, tensor: Tensor) -> Buffer:
         base, value, *positions = tensor.args
         region, add = tensor.attr[:2]
-        buffer = self._to_overwrite(base, tensor)
+        (buffer,) = self._owned([base], tensor)
         # With one position for all elements, no two of them are stored to the same place.
         ordered = not add and any(p.size > 1 and _source(p).size > 1 for p in positions)
-        extents, indices = _points(value.shape, not ordered)
+        extents, indices = self.points(value.shape, not ordered)
         body, statements = Body(extents), []
         for index in indices:
             new, where = body.element(value, index), affine.compose(region, index, len(extents))
@@ -284,12 +293,12 @@ class _Writer:
 
     def _reduce(self, tensor: Tensor) -> Buffer:
         (operand,), (fold, axes) = tensor.args, tensor.attr
-        if operand.size <= SHORT * tensor.size:
+        if operand.size <= SHORT * tensor.size or operand.size <= self.few:
             return self.stored(tensor, fresh=True)
         is_product = operand.op == "multiply" and all(
             arg.op == "view" and affine.ignored_axes(arg.attr, arg.shape) for arg in operand.args
         )
-        extents, indices = _points(
+        extents, indices = self.points(
             operand.shape, not is_product or max(operand.shape) >= 16 * _LONG
         )
         groups: dict[Index, list[Index]] = {}
@@ -332,6 +341,20 @@ class _Writer:
         return buffer
 
 
+def _copies(shape: Shape, moves: dict[Buffer, Buffer]) -> Assignment:
+    """Copy to each key from its value. An assignment reads all that it needs before it writes."""
+    extents, indices = _points(shape, True, UNROLLED)
+    body = Body(extents)
+    statements = [
+        Statement(
+            "store", Access(target, i, len(i)), body.load(Access(source, i, len(i)), i, shape)
+        )
+        for target, source in moves.items()
+        for i in indices
+    ]
+    return body.assignment(statements)
+
+
 def _source(tensor: Tensor) -> Tensor:
     """Return the tensor whose elements this one shows."""
     while tensor.op in ("view", "reshape") and tensor.buffer is None:
@@ -349,14 +372,34 @@ def _given(tensor: Tensor) -> Buffer:
     return buffer
 
 
+def _give_homes(swaps: Sequence[Swap], first_block: int) -> None:
+    """Give each buffer that trades addresses a block, and the same layout as its partners."""
+    partners: dict[Buffer, list[Buffer]] = {}
+    for a, b in swaps:
+        mine, theirs = partners.setdefault(a, [a]), partners.setdefault(b, [b])
+        if mine is not theirs:
+            mine += theirs
+            partners |= dict.fromkeys(theirs, mine)
+    for block, buffer in enumerate(partners, first_block):
+        buffer.block, buffer.order = block, None
+    for buffer, group in partners.items():
+        homes = buffer.homes or {b.block: Buffer(b.shape, b.dtype) for b in group}
+        for member in group:
+            member.homes = homes
+
+
 def write_out(
-    stored: Sequence[Tensor], blocks: int, *, for_gpu: bool
-) -> list[Assignment | ForeignCall]:
+    root: Block, results: Sequence[Tensor], first_result: int, target: Target
+) -> list[Any]:
     """Return the steps that compute the stored tensors, and give each of those its buffer.
 
-    `blocks` is how many blocks of memory the plan has.
+    The results go into the plan's blocks from `first_result` on.
     """
-    writer = _Writer(blocks, for_gpu)
-    for tensor in stored:
-        writer.add(tensor)
-    return writer.steps
+    writer = _Writer(target)
+    steps = writer.steps = writer.block(root)
+    _give_homes(writer.swaps, first_result + len(results))
+    for block, tensor in enumerate(results, first_result):
+        is_fixed = tensor.buffer.homes is None
+        buffer = tensor.buffer if is_fixed else writer.stored(tensor, fresh=False, in_c_order=True)
+        buffer.block, buffer.is_loaded = block, True
+    return steps

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from math import prod
+from typing import Any
 from zlib import crc32
 
 from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.buffers import Access, Buffer
 from lazyad.compiler.ir.expressions import Assignment, Statement
-from lazyad.compiler.passes.assignments import ForeignCall, Repetition
+from lazyad.compiler.ir.steps import Control, ForeignCall, Swap, flattened
 from lazyad.graph.arrays import Shape
 
 # LLVM's time grows faster than a body's length, so long bodies are cut into kernels.
@@ -135,26 +136,40 @@ def _folded_loops(assignment: Assignment) -> frozenset[int] | None:
     )
 
 
-def fuse(
-    steps: Sequence[Assignment | ForeignCall], *, mixes_reductions: bool
-) -> list[Nest | ForeignCall]:
+def fuse(steps: Sequence[Any], *, mixes_reductions: bool) -> list[Any]:
     """Put each assignment into an earlier nest if one will have it.
 
     Unless it `mixes_reductions`, all those of one nest fold the same loops.
     """
-    fused: list[Nest | ForeignCall] = []
+    fused = _fused(steps, mixes_reductions)
+    for step in flattened(fused):
+        if isinstance(step, Nest):
+            step.settle()
+        else:
+            for buffer in step if isinstance(step, Swap) else step.operands + step.results:
+                buffer.is_loaded = True
+    return fused
+
+
+def _fused(steps: Sequence[Any], mixes_reductions: bool, *, is_inside: bool = False) -> list[Any]:
+    fused: list[Any] = []
     last_write: dict[Buffer, int] = {}
     last_access: dict[Buffer, int] = {}
     latest: dict[Shape, int] = {}
-    floor = -1  # nothing moves into or out of a loop
+    floor = -1  # nothing moves across control flow
     for step in steps:
+        if isinstance(step, Control | Swap):
+            for body in step.bodies if isinstance(step, Control) else ():
+                body[:] = _fused(body, mixes_reductions, is_inside=True)
+            floor = len(fused)
+            fused.append(step)
+            continue
         if isinstance(step, ForeignCall):
             reads, writes, position = step.operands, step.results, len(fused)
             fused.append(step)
-            floor = position if isinstance(step.what, Repetition) else floor
         else:
             reads = [access.buffer for access, _ in step.reads]
-            writes = [s.target.buffer for s in step.statements[:1] if s.target is not None]
+            writes = [s.target.buffer for s in step.statements if s.target is not None]
             earliest = max(
                 floor,
                 -1,
@@ -178,14 +193,9 @@ def fuse(
         for buffer in reads:
             if last_access.get(buffer, -1) < position:
                 last_access[buffer] = position
-    pieces = [p for step in fused for p in (_cut(step) if isinstance(step, Nest) else [step])]
-    for piece in pieces:
-        if isinstance(piece, Nest):
-            piece.settle()
-        else:
-            for buffer in piece.operands + piece.results:
-                buffer.is_loaded = True
-    return pieces
+    # The scalars of a region are all printed into its one function, however they are cut.
+    is_cut = [isinstance(step, Nest) and bool(step.extents or not is_inside) for step in fused]
+    return [piece for step, cut in zip(fused, is_cut) for piece in (_cut(step) if cut else [step])]
 
 
 def _cut(nest: Nest) -> list[Nest]:

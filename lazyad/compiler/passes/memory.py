@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from lazyad.compiler.ir.buffers import ARENA, CONSTANTS, SCRATCH, Buffer
+from lazyad.compiler.ir.steps import Control, flattened
 from lazyad.compiler.passes.tiling import Group, Step, buffers_of
 
 ALIGNMENT = 64
 _PAGE = 4096
 
 
-def _size_class(nbytes: int) -> int:
+def size_class(nbytes: int) -> int:
     """Round a size up by at most an eighth, so that buffers of similar size are interchangeable."""
     if nbytes <= ALIGNMENT // 2:
         return 8 if nbytes <= 8 else ALIGNMENT // 2
@@ -31,7 +32,7 @@ def _allocate(uses: Sequence[Iterable[Buffer]], block: int) -> int:
     for position, used in enumerate(own):
         for buffer in used:
             if buffer not in sizes:
-                size = sizes[buffer] = _size_class(buffer.nbytes)
+                size = sizes[buffer] = size_class(buffer.nbytes)
                 if free.get(size):
                     buffer.offset = free[size].pop()
                 else:
@@ -50,10 +51,26 @@ def aligned(nbytes: int) -> Any:
     return raw[start : start + nbytes]
 
 
+def _uses(steps: Sequence[Step], uses: list[set[Buffer]], started: set[Buffer]) -> None:
+    """Add to `uses` the buffers that need their memory at each step, and to `started` all."""
+    for step in steps:
+        used = set.union(*buffers_of(step))
+        used |= {home for buffer in used if buffer.homes for home in buffer.homes.values()}
+        uses.append(used)
+        started |= used
+        if isinstance(step, Control):
+            start, earlier = len(uses), set(started) if step.is_loop else set()
+            for body in step.bodies:
+                _uses(body, uses, started)
+            # What a loop takes from outside has to last until its last step.
+            uses.append(used | (earlier & set().union(*uses[start:])))
+
+
 def plan_memory(steps: Sequence[Step]) -> tuple[int, int, Any]:
     """Return the sizes of the arena and of one thread's scratch space, and the constants' block."""
-    uses = [set.union(*buffers_of(step)) for step in steps]
-    groups = [step for step in steps if isinstance(step, Group)]
+    uses: list[set[Buffer]] = []
+    _uses(steps, uses, set())
+    groups = [step for step in flattened(steps) if isinstance(step, Group)]
     scratch = [
         _allocate([set.union(*buffers_of(nest)) for nest, _ in g.members], SCRATCH) for g in groups
     ]

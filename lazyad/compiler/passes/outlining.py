@@ -1,15 +1,13 @@
 """Turning nests into kernels and their calls. Nests that differ only in data share a kernel."""
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
-from math import prod
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from lazyad.compiler.ir.buffers import SCRATCH, Access, Buffer
 from lazyad.compiler.ir.expressions import Expression, Statement
 from lazyad.compiler.ir.kernels import Instruction, Kernel, Place, Test
-from lazyad.compiler.passes.assignments import Repetition
+from lazyad.compiler.ir.steps import Control
 from lazyad.compiler.passes.fusion import Nest
 from lazyad.compiler.passes.placement import SHORT
 from lazyad.compiler.passes.tiling import Group, Step
@@ -30,22 +28,16 @@ class Call(NamedTuple):
     constants: list[int]
     #: The extent of the kernel's open loop.
     extent: int = 0
+    #: A rough running time.
+    cycles: float = 0.0
 
 
-class Repeated(NamedTuple):
-    repetition: Repetition
-    body: list[Any]
+class Scalars(NamedTuple):
+    """A kernel with no loops, for a backend to print where it stands."""
 
-
-def runs_in(item: Any) -> Sequence[Sequence[Any]]:
-    return item if type(item) is list else [item.body] if type(item) is Repeated else ()
-
-
-def flattened(runs: Iterable[Sequence[Any]]) -> Iterator[Any]:
-    for run in runs:
-        for item in run:
-            yield item
-            yield from flattened(runs_in(item))
+    instructions: list[Instruction]
+    addresses: list[tuple[Buffer, int]]
+    constants: list[int]
 
 
 def bits_of(dtype: str, value: Any) -> int:
@@ -195,6 +187,12 @@ def _tile_step(buffer: Buffer, step: int) -> int:
     return step - buffer.strides[buffer.tile_axis] if buffer.block == SCRATCH else step
 
 
+def _scalars(nest: Nest) -> Scalars:
+    found = _Describer(nest, {})
+    instructions = list(map(Instruction._make, found.instructions))
+    return Scalars(instructions, [pointer[:2] for pointer in found.pointers], found.constants)
+
+
 class Catalogue:
     """The distinct kernels of a plan."""
 
@@ -219,45 +217,30 @@ class Catalogue:
             self.kernels.append(kernel)
         return entry
 
-    def items(self, steps: Iterator[Step]) -> list[Any]:
-        """Describe steps as calls, lists of tiles and loops. A routine's call stays as it is."""
+    def items(self, steps: Sequence[Step], *, inlines: bool, is_inside: bool = False) -> list[Any]:
+        """Describe nests as calls, and groups as lists of tiles. Other steps keep their form.
+
+        If the backend `inlines`, the nests of a region that have no loops become Scalars.
+        """
         items: list[Any] = []
         for step in steps:
             if isinstance(step, Nest):
-                items.append(self.call(step))
+                is_inline = inlines and is_inside and not step.extents
+                items.append(_scalars(step) if is_inline else self.call(step))
             elif isinstance(step, Group):
                 items.append(self.tiles(step))
-            elif isinstance(step.what, Repetition):
-                items.append(self._loop(step.what, steps))
+            elif isinstance(step, Control):
+                bodies = [self.items(b, inlines=inlines, is_inside=True) for b in step.bodies]
+                items.append(step._replace(bodies=bodies))
             else:
                 items.append(step)
         return items
 
-    def _loop(self, repetition: Repetition, steps: Iterator[Step]) -> Call | Repeated:
-        body = list(takewhile(lambda step: getattr(step, "what", None) is not repetition, steps))
-        if len(body) == 1 and isinstance(body[0], Nest) and not body[0].extents:
-            return self._scalar_loop(body[0], repetition)
-        return Repeated(repetition, self.items(iter(body)))
-
     def call(self, nest: Nest) -> Call:
         found = _Describer(nest, {})
         kernel, _ = self._register(nest, found, nest.extents, None)
-        return Call(kernel, [pointer[:2] for pointer in found.pointers], found.constants)
-
-    def _scalar_loop(self, nest: Nest, repetition: Repetition) -> Call:
-        """Make one kernel of a whole loop whose body has no loops of its own."""
-        found, streams = _Describer(nest, {}), {s.row: s for s in repetition.streams}
-        addresses, strides = [], []
-        for buffer, offset, _ in found.pointers:
-            _, array, (first, step) = streams.get(buffer, (None, buffer, (0, 0)))
-            addresses.append((array, offset + first * prod(buffer.shape)))
-            strides.append((step * prod(buffer.shape),))
-        instructions = tuple(map(Instruction._make, found.instructions))
-        kernel = Kernel(
-            (repetition.steps,), tuple(strides), instructions, open_loop=0, is_serial=True
-        )
-        self.kernels.append(kernel)
-        return Call(len(self.kernels) - 1, addresses, found.constants, repetition.steps)
+        addresses = [pointer[:2] for pointer in found.pointers]
+        return Call(kernel, addresses, found.constants, cycles=nest.cycles)
 
     def tiles(self, group: Group) -> list[list[Call]]:
         """Return the calls of each tile."""
@@ -285,7 +268,11 @@ class Catalogue:
                     constants[position] += steps[loop] * start
                 tiles[k].append(
                     Call(
-                        kernel, addresses, constants, growth * min(group.size, group.extent - start)
+                        kernel,
+                        addresses,
+                        constants,
+                        growth * min(group.size, group.extent - start),
+                        nest.cycles / len(tiles),
                     )
                 )
         return tiles

@@ -1,20 +1,22 @@
 """Which tensors get a buffer, and which are computed where they are used."""
 
-from collections.abc import Sequence
-from math import prod
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from math import inf, prod
 
 from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.kernels import COSTS
-from lazyad.compiler.ir.tensors import Program, Tensor
+from lazyad.compiler.ir.tensors import FREE, UNROLLED, Block, Program, Tensor
+from lazyad.compiler.passes.scheduling import overwritten, schedule
 
 #: What a user of a tensor may demand of it.
 IN_MEMORY, IN_C_ORDER = 1, 2
 #: Axes up to this length are written out, not looped over.
 SHORT = 4
 
-_GIVEN = frozenset({"input", "constant", "result"})
-_ALWAYS_STORED = frozenset({"scan", "scatter", "check", "library", "python", "begin", "end"})
-_FREE = frozenset({"scalar", "empty", "view", "reshape"})
+_GIVEN = frozenset({"input", "constant", "result", "parameter", "outcome"})
+_ALWAYS_STORED = frozenset({"scan", "scatter", "check", "library", "python", "region", "yield"})
 _NOTHING: frozenset[Tensor] = frozenset()
 # Below this size a stored value stays in the cache, and is cheaper to load than to recompute.
 _RECOMPUTE_BYTES = 1 << 15
@@ -26,18 +28,34 @@ _COSTLIEST = 400
 _MOST_PIECES = 5
 
 
-def place(program: Program, outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Return the tensors that need a buffer or a step of their own, in order."""
-    for tensor in (*outputs, *program.effects):
+def place(program: Program, outputs: Sequence[Tensor]) -> None:
+    """Mark as `stored` the tensors that need a buffer or a step of their own."""
+    tensors = schedule(program, outputs)
+    for tensor in (*outputs, *program.block.effects):
         tensor.uses += 1
         tensor.demand = IN_C_ORDER
-    live = _count_uses(program.tensors)
-    for tensor in live:
+    writes: dict[Tensor, list[int]] = defaultdict(list)
+    for tensor in tensors:
+        if tensor.block.parent or tensor.op == "region":
+            tensor.uses += tensor.op in ("check", "python", "region", "yield", "parameter")
+            for array in overwritten(tensor):
+                if array.size > UNROLLED and not _covers_most(tensor):
+                    writes[array].append(tensor.position)
+    for tensor in _count_uses(tensors):
         if tensor.op == "update":
             tensor.in_place = not _is_cheaper_rebuilt(tensor)
+        tensor.expires = _expiry(tensor, writes) if writes else inf
         _decide(tensor)
-    _find_last_reads(live, outputs)
-    return [tensor for tensor in live if tensor.stored]
+    _find_donations(program.block, set(outputs))
+
+
+def _expiry(tensor: Tensor, writes: dict[Tensor, list[int]]) -> float:
+    expires = inf
+    for arg in tensor.args:
+        later = writes.get(arg, ())
+        k = bisect_right(later, tensor.position)
+        expires = min(expires, later[k] if k < len(later) else inf, arg.expires)
+    return expires
 
 
 def _count_uses(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -47,6 +65,9 @@ def _count_uses(tensors: Sequence[Tensor]) -> list[Tensor]:
             continue
         live.append(tensor)
         op, args = tensor.op, tensor.args
+        if tensor.block.loops:
+            for arg in args:
+                arg.repeated |= arg.block.loops < tensor.block.loops
         if op == "view":
             args[0].uses += tensor.uses
             args[0].last_use = max(args[0].last_use, tensor.last_use)
@@ -54,20 +75,14 @@ def _count_uses(tensors: Sequence[Tensor]) -> list[Tensor]:
             continue
         for arg in args if len(args) < 2 else set(args):
             arg.uses += 1
-            arg.last_use = arg.last_use or tensor.position
+            arg.last_use = max(arg.last_use, tensor.position)
         if op in ("reshape", "python"):
             for arg in args:
                 arg.demand = IN_C_ORDER
         elif op == "scan" and tensor.size >= _RECOMPUTE_BYTES:  # a scan may run one lane at a time
             source = args[0].args[0] if args[0].op == "view" else args[0]
             source.repeated = True
-        elif op == "begin":
-            for array, _ in tensor.attr.streams:
-                array.demand = IN_C_ORDER
-        elif op == "end":
-            for arg in args:
-                arg.repeated = True
-        elif op == "gather":
+        elif (op == "region" and args[0].op != "scalar") or op == "gather":
             args[0].demand = args[0].demand or IN_MEMORY
         elif op == "library":
             for parameter in tensor.attr.parameters:
@@ -80,19 +95,26 @@ def _repeats(view: Tensor) -> bool:
     return view.size > view.args[0].size or bool(affine.ignored_axes(view.attr, view.shape))
 
 
+def _can_be_rebuilt(tensor: Tensor) -> bool:
+    # A kernel tests positions as 32-bit integers.
+    is_sized = UNROLLED < tensor.size < 1 << 30
+    return tensor.op == "update" and is_sized and affine.is_box(tensor.attr[0])
+
+
+def _covers_most(tensor: Tensor) -> bool:
+    return _can_be_rebuilt(tensor) and 4 * tensor.args[1].size >= 3 * tensor.size
+
+
 def _is_cheaper_rebuilt(update: Tensor) -> bool:
     """Tell whether to choose between the old and the new value at every element of the array."""
     base, value = update.args
-    # A kernel tests positions as 32-bit integers.
-    if not 4 * SHORT < update.size < 1 << 30 or not affine.is_box(update.attr[0]):
-        return False
-    if 4 * value.size >= 3 * update.size:
-        return True
+    if not _can_be_rebuilt(update) or _covers_most(update):
+        return _can_be_rebuilt(update)
     # A thin edge is cheap to add to a pass that is made anyway, but not worth a pass.
     pieces, inner = 1, base
     while inner.op == "update" and not inner.stored and pieces <= _MOST_PIECES:
         pieces, inner = pieces + 1, inner.args[0]
-    is_pending = not base.stored and base.op not in _FREE
+    is_pending = not base.stored and base.op not in FREE
     return (
         is_pending and 4 * value.size < update.size and value.cost <= 2 and pieces <= _MOST_PIECES
     )
@@ -109,9 +131,10 @@ def _decide(tensor: Tensor) -> None:
         cost += arg.cost
         depth = max(depth, arg.depth)
         reads |= arg.reads
-    if op in _FREE:
+    if op in FREE:
         cost -= 1
-        stored = bool(tensor.demand)
+        is_small_part = op == "view" and 2 * tensor.size < tensor.args[0].size
+        stored = bool(tensor.demand) or (is_small_part and tensor.last_use >= tensor.expires)
     else:
         depth += 1
         if op == "reduce":
@@ -127,11 +150,14 @@ def _decide(tensor: Tensor) -> None:
         # Only large tensors are ever recomputed, so only large reads need counting.
         is_large = tensor.size * tensor.dtype.itemsize * 8 >= _RECOMPUTE_BYTES
         cost, depth, reads = 0, 0, frozenset([tensor]) if is_large else _NOTHING
+        tensor.expires = inf
     tensor.cost, tensor.depth, tensor.reads = cost, depth, reads
 
 
 def _has_to_be_kept(tensor: Tensor, cost: int, depth: int, reads: frozenset[Tensor]) -> bool:
     if tensor.op == "copy" and tensor.attr:  # made in order to be stored
+        return True
+    if tensor.last_use >= tensor.expires:
         return True
     if tensor.demand or tensor.repeated or depth > _DEEPEST or cost > _COSTLIEST:
         return True
@@ -146,14 +172,37 @@ def _has_to_be_kept(tensor: Tensor, cost: int, depth: int, reads: frozenset[Tens
     return 2 * sum(read.size * read.dtype.itemsize for read in reads) > 3 * size
 
 
-def _find_last_reads(live: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    """Find the position of the last step that reads each tensor, not counting its overwriting."""
-    for tensor in outputs:
-        tensor.last_read = live[-1].position + 1
-    for tensor in reversed(live):
-        moment = tensor.position if tensor.stored else tensor.last_read
-        overwritten = len(tensor.attr.carried) if tensor.op == "begin" else tensor.in_place
-        for k, arg in enumerate(tensor.args):
-            read = moment - 1 if k < overwritten and arg.stored else moment
-            if read > arg.last_read:
-                arg.last_read = read
+def _loaded(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """Return the stored tensors that are read to get these."""
+    seen = set(tensors)
+    pending = list(seen)
+    for tensor in pending:
+        for arg in () if tensor.stored else tensor.args:
+            if arg not in seen:
+                seen.add(arg)
+                pending.append(arg)
+    return {tensor for tensor in pending if tensor.stored}
+
+
+def _find_donations(block: Block, live: set[Tensor]) -> None:
+    """Walk a block backwards. `live` holds the tensors whose buffers are still to be read."""
+    for tensor in reversed(block.tensors):
+        if not tensor.stored:
+            continue
+        if tensor.op == "region":
+            region = tensor.attr
+            inside = _loaded([region.head, *region.captured])
+            # Only one side of a branch runs, but a loop's next step reads everything again.
+            if region.is_loop:
+                live |= inside
+            for inner in region.blocks:
+                _find_donations(inner, set(live))
+            live |= inside
+        elif tensor.in_place:
+            live |= _loaded(tensor.args[1:])
+        tensor.donated = [
+            arg
+            for arg in overwritten(tensor)
+            if arg.stored and arg not in live and arg.op not in ("input", "constant")
+        ]
+        live |= _loaded(tensor.args)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.buffers import ARENA, SCRATCH, Access, Buffer
 from lazyad.compiler.ir.expressions import Assignment, Statement
-from lazyad.compiler.passes.assignments import ForeignCall
+from lazyad.compiler.ir.steps import Control, ForeignCall, Swap, flattened
 from lazyad.compiler.passes.fusion import Nest
 
 _WORTH_TRYING = 4_000  # cycles of the first nest
@@ -38,12 +38,14 @@ class Group(NamedTuple):
     partials: dict[Buffer, Buffer]
 
 
-Step = Nest | ForeignCall | Group
+Step = Nest | ForeignCall | Group | Control | Swap
 
 
 def buffers_of(step: Step) -> tuple[set[Buffer], set[Buffer]]:
-    """Return what a step reads and what it writes."""
-    if isinstance(step, ForeignCall):
+    """Return what a step reads and what it writes, apart from the steps inside it."""
+    if isinstance(step, Swap):
+        return set(step), set(step)
+    if isinstance(step, ForeignCall | Control):
         return set(step.operands), set(step.results)
     if isinstance(step, Nest):
         return {a.buffer for a in step.loads}, {s.target.buffer for s in step.stores if s.target}
@@ -186,12 +188,22 @@ def _innermost(buffer: Buffer) -> int:
     )
 
 
-def tile(steps: Sequence[Nest | ForeignCall], threads: int) -> list[Step]:
+def tile(steps: Sequence[Step], threads: int) -> list[Step]:
+    found: list[tuple[Group, _Candidate]] = []
+    done = _tiled(steps, threads, found)
+    _shrink_private_buffers(done, found)
+    return done
+
+
+def _tiled(
+    steps: Sequence[Step], threads: int, found: list[tuple[Group, _Candidate]]
+) -> list[Step]:
     pending: deque[Step] = deque(steps)
     done: list[Step] = []
-    found: list[tuple[Group, _Candidate]] = []
     while pending:
         step = pending.popleft()
+        for body in step.bodies if isinstance(step, Control) else ():
+            body[:] = _tiled(body, threads, found)
         candidates = []
         if isinstance(step, Nest) and step.cycles >= _WORTH_TRYING:
             for loop, extent in enumerate(step.extents):
@@ -213,7 +225,6 @@ def tile(steps: Sequence[Nest | ForeignCall], threads: int) -> list[Step]:
         ]
         pending.extendleft(reversed([*best.before, group, *finishes, *best.after]))
         found.append((group, best))
-    _shrink_private_buffers(done, found)
     return done
 
 
@@ -242,7 +253,7 @@ def _shrink_private_buffers(
 ) -> None:
     """Move what only one group touches into its threads' scratch space, a tile at a time."""
     users: dict[Buffer, int] = {}
-    for step in steps if groups else ():
+    for step in flattened(steps) if groups else ():
         for buffer in set.union(*buffers_of(step)):
             users[buffer] = users.get(buffer, 0) + 1
     for group, candidate in groups:

@@ -1,0 +1,125 @@
+"""Where a region's function finds the elements of its buffers.
+
+A small buffer that the function writes at fixed places only lives in variables, which LLVM keeps in
+registers. Its memory is brought up to date around each step that runs outside the function, and
+when the function returns. Everything else is read and written in memory.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+from lazyad.compiler.cpu.ir import TYPES, Function, Value, literal
+from lazyad.compiler.ir.buffers import ARENA, Buffer
+from lazyad.compiler.ir.steps import ForeignCall, Swap, flattened
+from lazyad.compiler.ir.tensors import UNROLLED
+from lazyad.compiler.passes.memory import size_class
+from lazyad.compiler.passes.outlining import Call, Scalars
+
+
+def touched(items: Iterable[Any]) -> list[Buffer]:
+    """Return the buffers that the calls among some items may read or write."""
+    buffers: list[Buffer] = []
+    for item in flattened(items):
+        if isinstance(item, Call):
+            buffers += [buffer for buffer, _ in item.addresses]
+        elif isinstance(item, ForeignCall):
+            buffers += item.operands + item.results
+    return list(dict.fromkeys(buffers))
+
+
+def _tag(name: object) -> str:
+    """Return LLVM's promise that accesses with different tags never touch the same memory."""
+    kind = f'!{{!"{name}", !{{!"lazyad"}}, i64 0}}'
+    return f", !tbaa !{{{kind}, {kind}, i64 0}}"
+
+
+class Cells:
+    def __init__(self, f: Function, items: Sequence[Any]) -> None:
+        self.f = f
+        written, indexed, swapped = set[Buffer](), set[Buffer](), set[Buffer]()
+        self._movable: set[int] = set()
+        for item in flattened(items):
+            swapped.update(item if isinstance(item, Swap) else ())
+            for op, _, args, place in item.instructions if isinstance(item, Scalars) else ():
+                if op in ("load", "store"):
+                    buffer = item.addresses[place.pointer][0]
+                    self._movable.update([size_class(buffer.nbytes)] if buffer.homes else ())
+                    written.update([buffer] * (op == "store"))
+                    indexed.update([buffer] * (len(args) > (op == "store")))
+        self.registers = {b for b in written - indexed if prod(b.shape) <= UNROLLED}
+        self._changing = written | swapped | set(touched(items))
+        self._variables: dict[tuple[Buffer, int], Value] = {}
+
+    def _slot(self, block: int) -> Value:
+        return self.f.offset(Value("%blocks", "ptr"), "ptr", block)
+
+    def _block(self, block: int) -> Value:
+        return self.f.effect(f"load ptr, {self._slot(block)}{_tag('blocks')}", "ptr")
+
+    def start(self, buffer: Buffer) -> Value:
+        f = self.f
+        if buffer.homes:
+            return self._block(buffer.block)
+        with f.at_entry():
+            block = f.pure(f"load ptr, {self._slot(buffer.block)}", "ptr")
+            return f.offset(block, "i8", buffer.offset)
+
+    def swap(self, a: Buffer, b: Buffer) -> None:
+        for buffer, start in zip((b, a), [self.start(a), self.start(b)], strict=True):
+            self.f.lines.append(f"store {start}, {self._slot(buffer.block)}{_tag('blocks')}")
+
+    def tag(self, buffer: Buffer) -> str:
+        # Only buffers of one size class take turns in the arena's memory, or trade addresses.
+        if buffer.homes or (buffer.block == ARENA and size_class(buffer.nbytes) in self._movable):
+            return _tag(f"size {size_class(buffer.nbytes)}")
+        return _tag(f"{buffer.block} {buffer.offset}")
+
+    def _cell(self, buffer: Buffer, offset: int | Value) -> tuple[Value, str]:
+        element = "i8" if buffer.dtype.char == "?" else TYPES[buffer.dtype.char]
+        return self.f.offset(self.start(buffer), element, offset), element
+
+    def _read(self, buffer: Buffer, offset: int | Value) -> Value:
+        cell, element = self._cell(buffer, offset)
+        value = self.f.effect(f"load {element}, {cell}{self.tag(buffer)}", element)
+        return self.f.binary("icmp ne", value, 0) if buffer.dtype.char == "?" else value
+
+    def _write(self, buffer: Buffer, offset: int | Value, value: Value) -> None:
+        value = self.f.convert("zext", value, "i8") if value.element == "i1" else value
+        self.f.lines.append(f"store {value}, {self._cell(buffer, offset)[0]}{self.tag(buffer)}")
+
+    def _variable(self, buffer: Buffer, offset: int) -> Value:
+        if (buffer, offset) not in self._variables:
+            variable = self._variables[buffer, offset] = self.f.variable(TYPES[buffer.dtype.char])
+            with self.f.at_entry():
+                self.f.set(variable, self._read(buffer, offset))
+        return self._variables[buffer, offset]
+
+    def load(self, buffer: Buffer, offset: int | Value = 0) -> Value:
+        if isinstance(offset, Value):
+            return self._read(buffer, offset)
+        if buffer.data is not None:
+            return literal(buffer.data.flat[offset].item(), TYPES[buffer.dtype.char])
+        if buffer in self.registers or buffer not in self._changing:
+            return self.f.get(self._variable(buffer, offset))
+        return self._read(buffer, offset)
+
+    def store(self, buffer: Buffer, offset: int | Value, value: Value) -> None:
+        if buffer in self.registers and isinstance(offset, int):
+            self.f.set(self._variable(buffer, offset), value)
+        else:
+            self._write(buffer, offset, value)
+
+    def _in_registers(self, buffers: Iterable[Buffer]) -> Iterable[tuple[Buffer, int]]:
+        for buffer in filter(self.registers.__contains__, buffers):
+            for index in product(*map(range, buffer.shape)):
+                yield buffer, sum(k * step for k, step in zip(index, buffer.strides, strict=True))
+
+    def spill(self, buffers: Iterable[Buffer]) -> None:
+        for buffer, offset in self._in_registers(buffers):
+            self._write(buffer, offset, self.load(buffer, offset))
+
+    def reload(self, buffers: Iterable[Buffer]) -> None:
+        for buffer, offset in self._in_registers(buffers):
+            self.store(buffer, offset, self._read(buffer, offset))
