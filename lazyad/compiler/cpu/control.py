@@ -142,12 +142,13 @@ class _Printer:
         for instruction in scalars.instructions:
             values.append(self._value(scalars, instruction, [values[k] for k in instruction.args]))
 
-    def _value(self, scalars: Scalars, instruction: Instruction, args: list[Value]) -> Value | None:
+    def _value(self, scalars: Scalars, instruction: Instruction, args: list[Value]) -> Any:
         f, (op, dtype, sources, detail) = self.f, instruction
         if op == "constant":
             return literal_of_bits(scalars.constants[detail], dtype)
         if op == "check":
-            return f.return_if(args[0], literal(FAILED, "i32"))
+            f.return_if(args[0], literal(FAILED, "i32"))
+            return None
         if op in ("load", "store"):
             return self._access(scalars, instruction, args)
         if op in TRANSCENDENTAL or op in SPECIAL:

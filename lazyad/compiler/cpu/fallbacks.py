@@ -1,4 +1,4 @@
-"""The Python side of an op that has no lowering, which native code calls in the middle of a plan."""
+"""The Python side of an op that has no lowering, which native code calls amid a plan."""
 
 from collections.abc import Callable
 from ctypes import c_size_t

@@ -183,6 +183,12 @@ class Program:
     def empty(self, shape: Shape, dtype: Any, innermost: int | None = None) -> Tensor:
         return self.shared("empty", (), innermost, shape, dtype)
 
+    def unfilled(self, shape: Shape, dtype: Any) -> Tensor:
+        """Return an empty tensor that stays in the open block, with all that is written to it."""
+        tensor = self.new("parameter", (), None, shape, dtype)
+        tensor.op = "empty"
+        return tensor
+
     def scalar(self, value: Any, dtype: Any, shape: Shape = ()) -> Tensor:
         value = dtype.type(value)
         return self.shared("scalar", (), value, shape, dtype, key=value if value else str(value))

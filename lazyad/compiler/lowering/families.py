@@ -51,8 +51,8 @@ def _pick(lowering: "Lowering", node: Node) -> Any:
 
 def _guard(lowering: "Lowering", node: Node) -> None:
     program = lowering.program
-    value = Symbol(program, lowering.tensor(node.inputs[0]))
-    expected = Symbol(program, program.constant(node.params["expected"]))
+    value: Any = Symbol(program, lowering.tensor(node.inputs[0]))
+    expected: Any = Symbol(program, program.constant(node.params["expected"]))
     differs = value != expected
     if np.isnan(node.params["expected"]).any():
         differs = differs & ((value == value) | (expected == expected))

@@ -39,7 +39,7 @@ def _type_seen(node: Node) -> type:
     if node.output is not None:
         return type(node.output)
     is_array = node.shape != () or (node.operator and node.operator.gives_array)
-    return number_type(node) or (np.ndarray if is_array else node.dtype.type)  # type: ignore[no-any-return]
+    return number_type(node) or (np.ndarray if is_array else node.dtype.type)
 
 
 class Lowering:

@@ -93,4 +93,4 @@ def lower_branch(lowering: "Lowering", node: Node) -> list[Any]:
 
 
 def lower_unfilled(lowering: "Lowering", node: Node) -> Tensor:
-    return lowering.program.empty(node.shape, node.dtype)
+    return lowering.program.unfilled(node.shape, node.dtype)

@@ -147,7 +147,7 @@ class _Body:
         for place in range(repeat.period):
             outer.add(self.twins[place, 0])
 
-    def _leaf(self, model: Node, value: Any) -> Node:
+    def _leaf(self, model: Node, value: Any) -> Any:
         twin = _twin(model)
         self.outer.found[twin] = value
         return twin
@@ -172,7 +172,7 @@ class _Body:
         }
         return {**params, "shifts": shifts}
 
-    def _input(self, column: Sequence[Node], k: int, positions: Any) -> Node:
+    def _input(self, column: Sequence[Node], k: int, positions: Any) -> Any:
         outer, repeat, first = self.outer, self.repeat, column[0].inputs[k]
         if positions[-1] >= repeat.start:
             step, place = divmod(int(positions[-1]) - repeat.start, repeat.period)
@@ -191,7 +191,7 @@ class _Body:
         stacked = _mapped(lambda *parts: outer.program.stacked(parts, 0), *values)
         return self._leaf(first, self._rows(stacked))
 
-    def _constant(self, column: Sequence[Node], k: int) -> Node:
+    def _constant(self, column: Sequence[Node], k: int) -> Any:
         parents = [node.inputs[k] for node in column]
         first = parents[0]
         if parents.count(first) == len(parents):

@@ -92,7 +92,7 @@ def _in_range(program: Program, position: Tensor, size: int) -> Tensor:
         given if low >= 0 else given + size if high < 0 else where(given < 0, given + size, given)
     )
     if -size <= low and high < size:
-        return wrapped.tensor  # type: ignore[no-any-return]
+        return wrapped.tensor
     is_bad = Symbol(program, program.cast(wrapped.tensor, np.dtype(np.uint64))) >= size
     program.check(is_bad.tensor)
     return select(program, (is_bad, 0, wrapped), INDEX)
