@@ -219,7 +219,12 @@ FOR_ANY_DTYPE: dict[str, Lower] = {
     "check": _check,
 }
 #: These take complex values as they take real ones.
-REGIONS: dict[str, Lower] = {"loop": regions.lower_loop, "branch": regions.lower_branch}
+REGIONS: dict[str, Lower] = {
+    "loop": regions.lower_loop,
+    "branch": regions.lower_branch,
+    "call": regions.lower_call,
+    "pullback": regions.lower_pullback,
+}
 LOWERINGS: dict[str, Lower] = {
     "assume": _assume,
     "barrier": _barrier,

@@ -13,6 +13,7 @@ from lazyad.compiler.lowering.calls import Input, Operand, PythonCall
 from lazyad.compiler.lowering.complex_numbers import Pair, from_stored, stored_form, to_stored
 from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol
 from lazyad.compiler.lowering.families import FOR_ANY_DTYPE, LOWERINGS, REGIONS
+from lazyad.compiler.lowering.regions import forward_pass
 from lazyad.compiler.lowering.stand_ins import StandIn, like
 from lazyad.graph.arrays import PYTHON_NUMBERS
 from lazyad.graph.cache import Recipe, cached_output
@@ -48,6 +49,9 @@ class Lowering:
     def __init__(self, program: Program, inputs: dict[Node, Input], order: Sequence[Node]) -> None:
         self.program = program
         self.found: dict[Node, Any] = {}
+        #: For a region, the gradient whose forward pass stands in for it; for that, its results.
+        self.pullbacks: dict[Node, Node] = {}
+        self.saved: dict[Node, list[Any]] = {}
         self.given: dict[Node, Tensor] = {}
         for node, spec in inputs.items():
             shape, dtype = stored_form(spec.shape, spec.dtype)
@@ -58,6 +62,13 @@ class Lowering:
             self.given[node] = stored
             self.found[node] = from_stored(program, stored, spec.dtype)
         self.overwritten = {node.inputs[0] for node in order if node.operator.in_place}
+        self.note_pullbacks(order)
+
+    def note_pullbacks(self, nodes: Sequence[Node]) -> None:
+        if any(node.operator.family == "pullback" for node in nodes):
+            from lazyad.ops.control.pullbacks import shared_passes
+
+            self.pullbacks |= shared_passes(nodes)
 
     def may_be_native(self, node: Node) -> bool:
         family = node.operator.family
@@ -115,6 +126,8 @@ class Lowering:
             self.found[node] = self._through_numpy(node)
 
     def _real(self, node: Node) -> Any:
+        if node in self.pullbacks:
+            return forward_pass(self, self.pullbacks[node], node.inputs)[: len(node.shape)]
         if node.operator.family not in LOWERINGS:
             raise NoLoweringError
         return LOWERINGS[node.operator.family](self, node)

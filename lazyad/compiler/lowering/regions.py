@@ -35,6 +35,7 @@ def _inline(lowering: "Lowering", subgraph: Subgraph, arguments: Sequence[Any]) 
     first = len(nodes)
     for call in subgraph.calls:
         nodes.append(like(call.recipe, inputs=tuple(nodes[k] for k in call.inputs)))
+    lowering.note_pullbacks(nodes[first:])
     lowering.add_all(nodes[first:])
     return [lowering.tensor(nodes[k]) for k in subgraph.outputs]
 
@@ -90,6 +91,28 @@ def lower_branch(lowering: "Lowering", node: Node) -> list[Any]:
     program = lowering.program
     results = iter(regions.branch(program, program.cast(condition, BOOL), sides))
     return [_grouped(results, dtype) for dtype in node.dtype]
+
+
+def lower_call(lowering: "Lowering", node: Node) -> list[Any]:
+    return _inline(lowering, node.params["body"], list(map(lowering.tensor, node.inputs)))
+
+
+def forward_pass(lowering: "Lowering", pullback: Node, inputs: Sequence[Node]) -> list[Any]:
+    """Return the results of the region that has these inputs, and then what its gradient needs."""
+    from lazyad.ops.control.pullbacks import passes
+
+    if pullback not in lowering.saved:
+        forward, _ = passes(**pullback.params)
+        given = list(map(lowering.tensor, inputs[: len(forward.parameters)]))
+        lowering.saved[pullback] = _inline(lowering, forward, given)
+    return lowering.saved[pullback]
+
+
+def lower_pullback(lowering: "Lowering", node: Node) -> list[Any]:
+    from lazyad.ops.control.pullbacks import passes
+
+    saved = forward_pass(lowering, node, node.inputs)
+    return _inline(lowering, passes(**node.params)[1], [*map(lowering.tensor, node.inputs), *saved])
 
 
 def lower_unfilled(lowering: "Lowering", node: Node) -> Tensor:
