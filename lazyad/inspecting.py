@@ -40,13 +40,14 @@ def _plan_lines(plan: Any) -> Iterator[str]:
 
 def _jit_lines(function: Any) -> Iterator[str]:
     state = function._lazyad_jit
-    versions = [version for found in state.versions.values() for version in found]
+    versions = list(state)
     yield f"{function!r} has {len(versions)} plan{'s' * (len(versions) != 1)}"
     if state.obstacle:
         yield f"It runs uncompiled, because {state.obstacle}."
     for version in versions:
         yield f"A plan for ({', '.join(kind for _, kind in version.kinds[:_MOST_LINES])})"
         yield from _plan_lines(version.plan)
+    yield f"Calls that NumPy has answered, and not a plan: {state.eager_calls}"
     yield "Traces:" if state.traces else "It has not been traced yet."
     yield from (f"  {number}. {reason}" for number, reason in state.traces)
 

@@ -1,4 +1,4 @@
-"""Oracles that the tests share. They use plain NumPy only."""
+"""Oracles in plain NumPy, and ways to see the compiler, that the tests share."""
 
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -47,12 +47,18 @@ def assert_differentiates(f, *points, rtol=1e-6):
 
 
 def versions(jitted):
-    return [version for found in jitted._lazyad_jit.versions.values() for version in found]
+    return list(jitted._lazyad_jit)
+
+
+def is_compiled(jitted):
+    """Tell whether a plan has given the result of every call so far, the first one too."""
+    return bool(versions(jitted)) and not jitted._lazyad_jit.eager_calls
 
 
 def is_native(jitted):
-    """Tell whether a function has been compiled, with nothing left to run through NumPy."""
-    return bool(versions(jitted)) and not any(v.plan.calls_python for v in versions(jitted))
+    """Tell whether plans have answered the calls, with nothing left to run through NumPy."""
+    has_run = is_compiled(jitted) or jitted._lazyad_jit.replays
+    return has_run and not any(v.plan.calls_python for v in versions(jitted))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import is_native, versions
+from helpers import is_compiled, is_native, versions
 from numpy.testing import assert_allclose, assert_array_equal, assert_array_max_ulp
 from scipy import special
 
@@ -43,7 +43,7 @@ SPECIAL = [
 def compiled(f, *args):
     step = la.jit(f)
     result = step(*args)
-    assert is_native(step)
+    assert is_compiled(step) and is_native(step)
     return result
 
 
@@ -246,18 +246,19 @@ def test_whole_programs_match_eager_mode_and_repeat(name, threads, monkeypatch):
         for found, again, wanted in zip(grads, step(*args)[1], expected_grads):
             assert_allclose(found, wanted, atol=tolerance * np.abs(wanted).max())
             assert_array_equal(found, again)
-    assert is_native(step)
+    assert is_compiled(step) and is_native(step)
 
 
 def kernel_count(f, *args):
     step = la.jit(f)
     step(*args)
+    assert is_compiled(step)
     return versions(step)[0].plan.kernel_count
 
 
 def test_elementwise_work_and_its_gradient_are_one_kernel_and_dead_code_is_dropped():
     def f(x):
-        np.linalg.eigh(np.outer(x, x))
+        np.cumsum(np.outer(x, x) @ np.outer(x, x))
         return np.sum(np.sin(x) * np.sin(x))
 
     assert kernel_count(la.value_and_grad(f), np.ones(100)) == 1
@@ -282,7 +283,7 @@ def test_an_op_with_no_lowering_runs_through_numpy():
         args = rng.normal(size=9), rng.normal(size=3).astype(np.float16)
         for found, expected in zip(step(*args), f(*args)):
             assert_allclose(found, expected, strict=True)
-    assert len(versions(step)) == 1 and not is_native(step)
+    assert len(versions(step)) == 1 and is_compiled(step) and not is_native(step)
 
 
 def test_a_tile_reads_its_own_part_of_a_diagonal():
@@ -297,3 +298,4 @@ def test_a_tile_reads_its_own_part_of_a_diagonal():
 def test_the_larger_of_a_magnitude_and_zero():
     step, x = la.jit(lambda x: np.maximum(np.abs(x), 0.0)), np.array([-0.5, 0.0, 2.0])
     assert step(x).tolist() == step(x).tolist() == [0.5, 0, 2]
+    assert is_compiled(step)

@@ -19,7 +19,7 @@ def heat_up(root, leaf, seed=None):
         root.forward()
         root.backward(seed)
     leaf.cleargrad()
-    assert any(root.node.replay.plans.values())
+    assert root.node.replay.replays
 
 
 def test_values_and_gradients_follow_the_leaves():
@@ -104,7 +104,7 @@ def test_a_training_loop_with_a_stopping_test():
         x.cleargrad()
         loss.backward()
         x.value -= 0.1 * x.grad
-    assert any(loss.node.replay.plans.values())
+    assert loss.node.replay.replays
     assert np.abs(x.value).max() < 1e-6
 
 

@@ -52,7 +52,8 @@ def test_results_are_the_callers_and_keep_their_kinds():
     for _ in range(3):
         found = step(X, 1.0)
         assert (type(found["sum"]), type(found["r"]), found["n"]) == (np.float64, float, 3)
-        arrays = [X, found["same"], *found["twice"], found["z"]]
+        assert found["same"] is X and found["twice"][0] is found["twice"][1]
+        arrays = [X, found["twice"][0], found["z"]]
         assert not any(np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2))
         assert not found["z"].any()
         found["z"][:] = 1

@@ -116,7 +116,7 @@ def check_scales(place, fetch):
         x.value, x.grad = place(np.float32([turn, 2])), None
         y.backward(scale=place(np.array(turn / 4)) if turn % 2 else turn / 4)
         assert_allclose(fetch(x.grad), np.float32([turn**2 / 2, turn]), strict=True)
-        plans.update(y.node.replay.plans.values() if y.node.replay else ())
+        plans.update(y.node.replay or ())
     assert 0 < len(plans) <= 2
     with pytest.raises(ValueError, match="one real number"):
         y.backward(scale=[1.0, 2.0])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.special
+from helpers import is_compiled
 
 import lazyad as la
 from lazyad.dispatch import libraries
@@ -154,6 +155,7 @@ def test_compiled_is_eager(function, sample, single, monkeypatch):
         assert_same(
             flatten(compiled(*arrays))[0], flatten(eager(*arrays))[0], 1e-4 if single else 1e-11
         )
+    assert is_compiled(compiled)
 
 
 @every_sample
@@ -170,6 +172,27 @@ def test_forward_mode_matches_reverse(function, sample):
     assert forward == pytest.approx(
         sum(np.vdot(t, g).real for t, g in zip(tangents, pullback(cotangents)))
     )
+
+
+@every_sample
+def test_forward_mode_matches_finite_differences(function, sample):
+    call, arrays = with_fixed_integers(*prepare(function, sample))
+    rng, step = np.random.default_rng(0), 1e-4
+    tangents = [
+        rng.normal(size=a.shape) + (1j * rng.normal(size=a.shape) if a.dtype.kind == "c" else 0)
+        for a in arrays
+    ]
+
+    def squares(*given):  # the sign of an eigenvector is arbitrary
+        return [y * y for y in call(*given) if np.result_type(y).kind in "fc"]
+
+    moved = [squares(*(a + k * step * t for a, t in zip(arrays, tangents))) for k in (-2, -1, 1, 2)]
+    for found, a, b, c, d in zip(la.jvp(squares, arrays, tangents)[1], *moved, strict=True):
+        expected, is_finite = (8 * (c - b) - (d - a)) / (12 * step), np.isfinite(a)
+        scale = np.max(np.abs([expected, a]), initial=1, where=is_finite)
+        np.testing.assert_allclose(
+            np.where(is_finite, found, 0), np.where(is_finite, expected, 0), atol=1e-7 * scale
+        )
 
 
 @every_sample

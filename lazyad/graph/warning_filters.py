@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 
-def current_filters() -> list[Any]:
+def _current_filters() -> Any:
     # From Python 3.14 on, a context may have filters of its own.
-    return getattr(warnings, "_get_filters", lambda: warnings.filters)()  # type: ignore[no-any-return]
+    return getattr(warnings, "_get_filters", lambda: warnings.filters)()
 
 
 _known: tuple[list[Any], bool] = ([], False)
@@ -18,8 +18,8 @@ def filters_may_raise() -> bool:
     """Tell whether some RuntimeWarning would be raised as an exception."""
     global _known
     filters, answer = _known
-    if current_filters() != filters:
-        filters, answer = list(current_filters()), False
+    if _current_filters() != filters:
+        filters, answer = list(_current_filters()), False
         for action, message, category, module, line in filters:
             if issubclass(RuntimeWarning, category):
                 answer = action == "error"

@@ -15,7 +15,10 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+from numpy import asarray, empty, ndarray
+
 from lazyad.errors import UncompiledWarning, user_location
+from lazyad.graph.arrays import as_numeric
 from lazyad.graph.nodes import Node, ancestors
 from lazyad.graph.operators import user_rules
 from lazyad.graph.source_text import FunctionSource
@@ -45,6 +48,20 @@ def nodes_to_run(
     return ancestors(filter(varies, [*outputs, *scope.guards, *scope.effects]), varies)
 
 
+def readable(value: Any) -> Any:
+    """Return a value as it is, or a copy if it is an array that compiled code could not read."""
+    if not isinstance(value, ndarray):
+        return value
+    array = as_numeric(value, copy=False)
+    is_readable = array.flags.aligned and not any(step % array.itemsize for step in array.strides)
+    return array if is_readable else array.copy("K")
+
+
+def rounding_may_explain(plan: Any) -> bool:
+    """Tell whether a plan guards a float, which it may round otherwise than NumPy does."""
+    return any(asarray(read).dtype.kind in "fc" for _, read in plan.summary.guards)
+
+
 def write_run(
     source: FunctionSource, plan: Any, operands: Sequence[str], on_decline: str
 ) -> list[str]:
@@ -58,7 +75,7 @@ def write_run(
         ]
         return outputs
     for output, (shape, dtype) in zip(outputs, plan.results):
-        source.lines.append(f"{output} = empty({shape}, {source.name(dtype)})")
+        source.lines.append(f"{output} = {source.name(empty)}({shape}, {source.name(dtype)})")
     source.lines += [
         f"try: space = {source.name(plan.idle)}.pop()",
         f"except IndexError: space = {source.name(plan.new_workspace)}()",
@@ -78,36 +95,42 @@ class PlanCache(Generic[Entry]):
     def __init__(self, owner: str) -> None:
         #: Completes the sentence "... uncompiled".
         self.owner = owner
-        self.versions: OrderedDict[Hashable, list[Entry]] = OrderedDict()
+        self.plans: OrderedDict[Hashable, list[Entry]] = OrderedDict()
         self.rules = user_rules.version
         #: Why the owner has stopped compiling, if it has.
         self.obstacle: str | None = None
-        self._false_alarms = 0
+        #: How many calls a plan has answered. The owner counts them.
+        self.replays = 0
+        self._false_alarms = self._replays_seen = 0
         self._lock = threading.Lock()
 
     def __iter__(self) -> Iterator[Entry]:
-        return (entry for entries in list(self.versions.values()) for entry in entries)
+        return (entry for entries in list(self.plans.values()) for entry in entries)
+
+    def is_outdated(self) -> bool:
+        return self.rules != user_rules.version
 
     def find(self, key: Hashable) -> Sequence[Entry]:
-        if self.rules != user_rules.version:
+        if self.is_outdated():
             self.clear()
-        return self.versions.get(key, ())
+        return self.plans.get(key, ())
 
     def prefer(self, key: Hashable, entry: Entry) -> None:
         """Keep an entry as the first to try, at the expense of those that have waited longest."""
         with self._lock:
-            others = [other for other in self.versions.pop(key, ()) if other is not entry]
-            self.versions[key] = [entry, *others][:MOST_BRANCHES]
-            while sum(map(len, self.versions.values())) > MOST_VERSIONS:
-                self.versions.popitem(last=False)
+            others = [other for other in self.plans.pop(key, ()) if other is not entry]
+            self.plans[key] = [entry, *others][:MOST_BRANCHES]
+            while sum(map(len, self.plans.values())) > MOST_VERSIONS:
+                self.plans.popitem(last=False)
 
     def clear(self) -> None:
-        self.versions, self.rules = OrderedDict(), user_rules.version
+        self.plans, self.rules = OrderedDict(), user_rules.version
 
     def note_false_alarm(self) -> None:
         """Count a plan that declined what eager mode then computed with no trouble."""
         false_alarms.append(self.owner)
-        self._false_alarms += 1
+        excused, self._replays_seen = self.replays - self._replays_seen, self.replays
+        self._false_alarms = max(self._false_alarms - excused, 0) + 1
         if self._false_alarms >= MOST_FALSE_ALARMS:
             self.give_up(
                 "its compiled code keeps failing on values that NumPy accepts (unless those are "

@@ -1,6 +1,5 @@
 """Compiling a graph that is replayed often, and using that plan."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import asarray, ndarray
 
-from lazyad.errors import MissingRuleError, UncompiledWarning
+from lazyad.errors import MissingRuleError
 from lazyad.graph.cache import Run, refresh_all, restore
 from lazyad.graph.collector import without_collection
 from lazyad.graph.devices import OnDevice
@@ -17,11 +16,13 @@ from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import VARIABLES, Source, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
-from lazyad.graph.operators import user_rules
 from lazyad.graph.state import Scope, modes
 from lazyad.graph.sweep import sweep
+from lazyad.graph.warning_filters import warnings_are_raised
 from lazyad.ops.aliasing import node_of
+from lazyad.replay.driver import PlanCache, compile_graph, nodes_to_run
 from lazyad.replay.limits import LARGEST_GRAPH
+from lazyad.replay.warning_checks import warning_checks
 
 #: How many times a graph is recomputed eagerly before it is compiled.
 HOT = 8
@@ -54,8 +55,6 @@ class _Compiled:
 
     @without_collection
     def __init__(self, root: Node, moving: Sequence[Node], kind: int) -> None:
-        from lazyad.compiler.plans import compile_plan
-
         order, scope = refresh_all(root), Scope(is_staging=True)
         seeds: list[Node] = []
         grads: dict[Node, Any] = {}
@@ -68,7 +67,10 @@ class _Compiled:
                 found = gradients_of(root, order, wrap(seeds[0]), on_nodes=True)
                 grads = {variable: node_of(grad) for variable, grad in found.items()}
         outputs = [root, *grads.values()]
-        everything = ancestors([*outputs, *scope.guards])
+        checks = warning_checks(order) if warnings_are_raised() else []
+        everything = nodes_to_run([*outputs, *checks], scope)
+        #: It has guards that the graph lacks, so it may decline what eager mode accepts.
+        self.assumes_more = bool(checks or scope.guards)
         varying, settled = _split(everything, [*moving, *seeds], outputs)
         self.variables = list(grads)
         self.settled_values = [node.output for node in settled]
@@ -76,7 +78,7 @@ class _Compiled:
         self.settled_arrays = [
             x if type(x) is OnDevice else asarray(x) for x in self.settled_values
         ]
-        self.plan = compile_plan(inputs, outputs, [node for node in everything if node in varying])
+        self.plan = compile_graph(inputs, outputs, [node for node in everything if node in varying])
         self.run = Run(inputs)
         for node in order:
             if node in varying and node.inputs and node is not root:
@@ -133,50 +135,57 @@ def _split(
     return varying, settled
 
 
-class Replay:
+class Replay(PlanCache[_Compiled]):
     """What is known of how a root is used. It holds no reference to the root, which holds it."""
 
     def __init__(self, order: Sequence[Node]) -> None:
+        super().__init__("a graph is replayed")
         self.leaves = [node for node in order if not node.inputs]
         self.size = len(order)
         self.hot = HOT if self.size < _LONG else _HOT_IF_LONG
         self.moving: list[Node] = []
         self.still = self.leaves
         self.last_replay = self.eager_replays = 0
-        self.plans: dict[int, _Compiled | None] = {}
-        self.rules = user_rules.version
         #: Whether `backward` followed the last replay, and so is likely to follow the next.
         self.expects_backward = False
         #: Gradients that were computed along with the root's value, and when.
         self.stash: tuple[int, _Compiled, list[Any]] | None = None
 
+    def clear(self) -> None:
+        super().clear()
+        self.stash = None
+
     def note_eager(self, since: int) -> None:
         if any(node.computed > since for node in self.still):
             self.moving += [node for node in self.still if node.computed > since]
             self.still = [node for node in self.still if node.computed <= since]
-            self.plans.clear()
+            self.clear()
             self.eager_replays = 0
         self.eager_replays += 1
         self.last_replay, self.expects_backward = tick(), False
 
     def _plan(self, root: Node, kind: int) -> _Compiled | None:
-        if self.eager_replays < self.hot or errors_are_raised():
+        if self.eager_replays < self.hot or self.obstacle or errors_are_raised():
             return None
         for node in self.still:
             if node.computed > self.last_replay:
                 return None
-        if self.rules != user_rules.version:
-            self.plans.clear()
-            self.rules = user_rules.version
-        if kind not in self.plans:
-            if self.size > LARGEST_GRAPH:
-                warnings.warn(
-                    f"a graph of {self.size} nodes is too large to compile", UncompiledWarning, 2
-                )
-            self.plans[kind] = (
-                None if self.size > LARGEST_GRAPH else _Compiled(root, self.moving, kind)
-            )
-        return self.plans[kind]
+        key = kind, warnings_are_raised()
+        if found := self.find(key):
+            return found[0]
+        if self.size > LARGEST_GRAPH:
+            self.give_up(f"its {self.size} nodes are too many to compile")
+            return None
+        self.prefer(key, compiled := _Compiled(root, self.moving, kind))
+        return compiled
+
+    def _note_declined(self, compiled: _Compiled) -> None:
+        """Call this once eager mode has computed what a plan declined."""
+        if not compiled.assumes_more:
+            return self.note_false_alarm()
+        # A gradient rule has taken another branch, which the next plan will follow.
+        self.hot, self.eager_replays = 2 * self.hot, 0
+        return self.clear()
 
     def try_compiled(self, root: Node) -> bool:
         """Bring a stale root up to date with a plan, if there is one and it applies."""
@@ -194,7 +203,11 @@ class Replay:
             return False
         grads = compiled(root, [node.output for node in self.moving])
         if grads is None:
-            return False
+            refresh_all(root)
+            if not self.expects_backward:  # else it is for `backward` to tell
+                self._note_declined(compiled)
+            return True
+        self.replays += 1
         self.stash = (root.computed, compiled, grads) if self.expects_backward else None
         self.last_replay, self.expects_backward = root.checked, False
         return True
@@ -203,27 +216,27 @@ class Replay:
         """Return the gradients at a fresh root, unless the caches are there for an eager sweep."""
         stash, self.stash = self.stash, None
         self.expects_backward = seed is None
-        if (
-            seed is None
-            and stash is not None
-            and stash[0] == root.computed
-            and self.rules == user_rules.version
-        ):
+        if seed is None and stash and stash[0] == root.computed and not self.is_outdated():
             return dict(zip(stash[1].variables, stash[2], strict=True))
-        if root.checked != self.last_replay and not any(self.plans.values()):
+        if root.checked != self.last_replay and not self.plans:
             return None
         compiled = self._plan(root, _GRADIENT if seed is None else _SEEDED)
         if compiled is None:
             return None
         values = [node.output for node in self.moving]
         grads = compiled(root, values if seed is None else [*values, _laid_out(seed, root)])
-        return None if grads is None else dict(zip(compiled.variables, grads, strict=True))
+        if grads is None:
+            seed = np.ones(root.shape, root.dtype)[()] if seed is None else seed
+            found = gradients_of(root, refresh_all(root), seed)
+            self._note_declined(compiled)
+            return found
+        self.replays += 1
+        return dict(zip(compiled.variables, grads, strict=True))
 
 
 def plan_of(root: Node) -> tuple[bool, Any]:
     """Tell whether a graph is hot, and return its plan or the one that it would get."""
-    found = [compiled for compiled in root.replay.plans.values() if compiled] if root.replay else []
-    if found:
+    if found := list(root.replay or ()):
         return True, found[-1].plan
     leaves = [node for node in ancestors([root]) if node.sources and not node.inputs]
     with suppress(MissingRuleError):

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy import asarray, ndarray
+from numpy import asarray
 
 from lazyad.graph.collector import without_collection
 from lazyad.graph.devices import OnDevice
@@ -25,7 +25,7 @@ from lazyad.graph.state import Scope, local, modes
 from lazyad.graph.subgraphs import Subgraph, as_node
 from lazyad.ops.control.primitives import BRANCH, LOOP
 from lazyad.replay import limits
-from lazyad.replay.driver import PlanCache, compile_graph, nodes_to_run
+from lazyad.replay.driver import PlanCache, compile_graph, nodes_to_run, readable
 
 Record = Callable[..., Sequence[Any]]
 
@@ -57,13 +57,6 @@ class _Region:
 plans = PlanCache[tuple[_Region, PlanCache[None]]]("regions")
 
 
-def _readable(array: Any) -> Any:
-    if type(array) is not ndarray:
-        return array
-    is_readable = array.flags.aligned and not any(step % array.itemsize for step in array.strides)
-    return array if is_readable else array.copy("K")
-
-
 def _compiled(
     structure: Hashable,
     record: Record,
@@ -74,7 +67,7 @@ def _compiled(
 ) -> Sequence[Any] | None:
     if errors_are_raised() or local.state.debugs or OnDevice in map(type, arrays):
         return meaning()
-    arrays = list(map(_readable, arrays))
+    arrays = list(map(readable, arrays))
     key = structure, *((type(a), a.shape, a.dtype, a.strides) for a in arrays)
     found = plans.find(key)
     entry = found[0] if found else (_Region(record, arrays), PlanCache("a loop or branch runs"))
@@ -82,7 +75,9 @@ def _compiled(
     region, own = entry
     if own.obstacle or not region.is_native:
         return meaning()
-    if (results := region(arrays)) is None and seeks_error:
+    if (results := region(arrays)) is not None:
+        own.replays += 1
+    elif seeks_error:
         results = list(meaning())
         own.note_false_alarm()
     return results

@@ -1,32 +1,66 @@
-"""A jitted call's arguments, taken apart. Arrays and floats are traced, and all else is static."""
+"""A jitted call's arguments, taken apart.
+
+Arrays of numbers, NumPy scalars and floats are traced: a plan takes any value of their form. All
+else is static: a plan holds for that one value. Among the static ones, tables and arrays that a
+graph cannot hold are data, which counts by its contents and not by its identity.
+"""
 
 import reprlib
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import MethodType
 from typing import Any
 
 import numpy as np
 from numpy import generic, ndarray
 
-from lazyad.graph.arrays import as_numeric, type_name
+from lazyad.graph.arrays import type_name
 from lazyad.graph.devices import device_of
 from lazyad.graph.trees import flatten, unflatten
-from lazyad.transforms.contents import is_table
+from lazyad.replay.driver import readable
+from lazyad.transforms.contents import is_table, unchanged_test
 
 IMMUTABLE = (int, float, complex, str, bytes, np.dtype, type, slice, range)
 
 
+def is_data_array(item: Any) -> bool:
+    """Tell whether this is a masked array, or holds records, dates or strings."""
+    if not isinstance(item, ndarray | np.void) or (item.dtype.hasobject and item.dtype.kind != "T"):
+        return False
+    is_numpys = type(item).__module__.partition(".")[0] == "numpy"
+    return is_numpys and (item.dtype.kind not in "fiubc" or hasattr(type(item), "fill_value"))
+
+
+def _is_data(item: Any) -> bool:
+    return is_data_array(item) or is_table(item)
+
+
+def _parts(item: Any) -> list[Any]:
+    """Return the tables or the plain arrays whose bytes make up a piece of data."""
+    if is_table(item):
+        return [item]
+    if hasattr(type(item), "fill_value"):
+        return [np.asarray(part) for part in (item.data, item.mask, item.fill_value)]
+    if item.dtype.kind == "T":  # its bytes only point at the text
+        return [np.array([repr(item.dtype), repr(item.shape), repr(item.tolist())])]
+    return [np.asarray(item)]
+
+
+def _contents_test(item: Any) -> Callable[[Any], bool]:
+    kind = type(item)
+    tests = [unchanged_test(part) for part in _parts(item)]
+    return lambda now: (
+        type(now) is kind and all(test and test(part) for test, part in zip(tests, _parts(now)))
+    )
+
+
+def is_array(item: Any) -> bool:
+    """Tell whether this is a mutable array, on any device."""
+    return isinstance(item, ndarray) or device_of(item) is not None
+
+
 def _is_traced(item: Any) -> bool:
     is_number = type(item) is float or (isinstance(item, generic) and item.dtype.kind in "fiubc")
-    return is_number or isinstance(item, ndarray) or device_of(item) is not None
-
-
-def _as_native(item: Any) -> Any:
-    if not isinstance(item, ndarray):
-        return item
-    array = as_numeric(item, copy=False)
-    is_readable = array.flags.aligned and not any(step % array.itemsize for step in array.strides)
-    return array if is_readable else array.copy("K")
+    return is_number or (is_array(item) and not is_data_array(item))
 
 
 def _traced_key(item: Any) -> Any:
@@ -36,10 +70,10 @@ def _traced_key(item: Any) -> Any:
 
 
 def _static_key(item: Any) -> Any:
+    if _is_data(item):
+        return type(item), item.shape
     if isinstance(item, (*IMMUTABLE, generic)):
         return type(item), repr(item)
-    if is_table(item):
-        return type(item), item.shape
     return (id(item.__self__), item.__func__) if type(item) is MethodType else id(item)
 
 
@@ -54,16 +88,19 @@ def _kind(item: Any, is_traced: bool) -> str:
 
 class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Container[Any]):
+        self.call = args, kwargs
         #: The leaves of `(args, kwargs)`, as the caller gave them.
-        self.given, self.outline = flatten((args, kwargs))
+        self.given, self.outline = flatten(self.call)
         self.is_traced = [
-            key not in static and _is_traced(item)
+            key not in static and type(item) not in static and _is_traced(item)
             for key, value in (*enumerate(args), *kwargs.items())
             for item in flatten(value)[0]
         ]
+        #: The positions of the traced leaves, and of those among them that are arrays.
         self.traced = [k for k, is_traced in enumerate(self.is_traced) if is_traced]
-        #: The same, with a copy of each array that compiled code could not read.
-        self.leaves = [_as_native(x) if t else x for x, t in zip(self.given, self.is_traced)]
+        self.arrays = [k for k in self.traced if is_array(self.given[k])]
+        #: The leaves, with a copy of each array that compiled code could not read.
+        self.leaves = [readable(x) if t else x for x, t in zip(self.given, self.is_traced)]
         keys = [(_traced_key if t else _static_key)(x) for x, t in zip(self.leaves, self.is_traced)]
         #: Calls with different keys cannot share a plan.
         self.key = self.outline, tuple(keys)
@@ -83,4 +120,11 @@ class Arguments:
             )
 
     def static_objects(self) -> list[Any]:
-        return [x for x, t in zip(self.leaves, self.is_traced) if not t and not is_table(x)]
+        return [x for x, t in zip(self.leaves, self.is_traced) if not t and not _is_data(x)]
+
+    def data_arrays(self) -> list[int]:
+        return [k for k, x in enumerate(self.given) if isinstance(x, ndarray) and is_data_array(x)]
+
+    def data_tests(self) -> dict[int, Callable[[Any], bool]]:
+        """Snapshot the data. By position, return a test of whether a leaf equals its snapshot."""
+        return {k: _contents_test(x) for k, x in enumerate(self.given) if _is_data(x)}

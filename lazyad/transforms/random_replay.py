@@ -32,11 +32,14 @@ class Draws:
             latest[bits] = after
         self._is_shared |= not all(_same(bits.state, after) for bits, after in latest.items())
 
+    def undo(self) -> None:
+        _rewind(self._first)
+
     @contextmanager
     def undone(self) -> Iterator[None]:
         """Rewind the generators for a while, so that a watch sees only other uses of them."""
         now = {bits: bits.state for bits in self._first}
-        _rewind(self._first)
+        self.undo()
         try:
             yield
         finally:

@@ -1,12 +1,13 @@
 """Why a jitted function had to be traced, in words, for `explain`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lazyad.graph.arrays import same_bits
 
 
 def why_traced(
-    kinds: list[tuple[str, str]], versions: list[Any], others: list[Any], new: Any
+    kinds: list[tuple[str, str]], versions: Sequence[Any], others: list[Any], new: Any
 ) -> str:
     """Compare a call with the `versions` for arguments like its own, or else with the `others`."""
     if versions:
@@ -16,7 +17,7 @@ def why_traced(
         for (location, was), (_, now) in pairs:
             if was is not None and now is not None and not same_bits(was, now):
                 return f"Python read {now} where it had read {was}, at {location}"
-        return "a guard failed, or a static argument changed"
+        return "a guard failed, a static argument changed, or other arguments are one array"
     if not others:
         return "first call"
     before = others[0].kinds

@@ -1,31 +1,46 @@
-"""Running a jitted function on nodes, and deciding whether a replay would do the same."""
+"""Running a jitted function on nodes, and deciding whether a replay would do the same.
+
+The trace is the call: its result goes to the caller. Only a function that has changed nothing
+outside is ever started a second time.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any, NamedTuple
 
-from numpy import generic, ndarray
+import numpy as np
+from numpy import ndarray
 from numpy.random import bit_generator
 
-from lazyad.compiler.plans import compile_plan
 from lazyad.dispatch.scope import around
+from lazyad.errors import located
+from lazyad.graph.cache import refresh
 from lazyad.graph.collector import without_collection
-from lazyad.graph.devices import device_of
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source, ledger, tick
-from lazyad.graph.nodes import Node, ancestors, leaf
+from lazyad.graph.nodes import Node, leaf
+from lazyad.graph.overlap import any_overlap
 from lazyad.graph.record import plain
 from lazyad.graph.source_text import MISS
 from lazyad.graph.state import Scope, local, modes
+from lazyad.graph.subgraphs import Subgraph
 from lazyad.graph.trees import flatten, unflatten
-from lazyad.ops.aliasing import node_of
+from lazyad.ops.aliasing import ReadOnlyError
 from lazyad.replay import limits
-from lazyad.transforms.arguments import IMMUTABLE, Arguments
+from lazyad.replay.driver import compile_graph, nodes_to_run, rounding_may_explain
+from lazyad.replay.warning_checks import warning_checks
+from lazyad.transforms.arguments import Arguments, is_array
 from lazyad.transforms.borrowing import BorrowedArrays, as_value
 from lazyad.transforms.random_replay import Draws
-from lazyad.transforms.versions import Results, Version
+from lazyad.transforms.results import Results
+from lazyad.transforms.settling import Settler, paired_containers
+from lazyad.transforms.versions import Assumptions, Version
 from lazyad.transforms.watch import Watch
+
+
+# The functions of these modules have no side effects.
+_PURE = ("numpy.", "lazyad.ops.")
 
 
 class Outcome(NamedTuple):
@@ -37,6 +52,10 @@ class Outcome(NamedTuple):
     obstacle: str | None = None
     #: The obstacle may be a cache that is now full, so another trace is worth trying.
     may_pass: bool = False
+    #: The result is the plan's.
+    is_compiled: bool = False
+    #: The plan declined the very call that it was made from, with no reason to.
+    is_false_alarm: bool = False
 
 
 # NumPy's own source of seeds, and then one replacement for each other trace that is running.
@@ -63,69 +82,106 @@ def _entropy_noticed() -> Iterator[None]:
             names["randbits"] = _entropy_sources.pop()
 
 
-def _is_array(item: Any) -> bool:
-    is_plain = type(item) is ndarray or isinstance(item, generic)
-    return (
-        isinstance(item, ArrayNode)
-        or (is_plain and item.dtype.kind in "fiubc")
-        or bool(device_of(item))
-    )
-
-
 class _TooLong(BaseException):
     """Ends a trace. It is no Exception, so that the traced function does not catch it."""
 
 
 class _Trace:
-    def __init__(self, function: Callable[..., Any], arguments: Arguments, when_full: Any) -> None:
-        self.arguments, self.borrowings, self.started = arguments, BorrowedArrays(), tick()
-        self.scope, level = Scope(is_staging=True, prunes=True), Source(may_share=False)
-        self.scope.nodes_left, self.scope.when_full = limits.LARGEST_GRAPH, when_full
-        self.scope.level = level
-        self.leaves = leaves = list(arguments.leaves)
+    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+        self.function, self.arguments = function, arguments
+        self.watch = Watch(function, arguments.static_objects())
+        self.data_tests = arguments.data_tests()
+        self.borrowed, self.started = BorrowedArrays(), tick()
+        self.scope = Scope(is_staging=True, prunes=True)
+        self.scope.nodes_left = limits.LARGEST_GRAPH
+        self.scope.level = Source(may_share=False)
+        #: What the function is given. An array that was passed twice is one node.
+        self.leaves, self.inputs = list(arguments.leaves), list[Node]()
+        handles: dict[int, Any] = {}
         for k in arguments.traced:
-            leaves[k] = self.borrowings.add(
-                arguments.given[k], wrap(leaf(as_value(leaves[k]), level))
-            )
-        self.inputs = [leaves[k].node for k in arguments.traced]
-        self.call = args, kwargs = unflatten(arguments.outline, leaves)
+            given, node = arguments.given[k], leaf(as_value(self.leaves[k]), self.scope.level)
+            self.inputs.append(node)
+            self.leaves[k] = self.borrowed.add(given, wrap(node))
+            if is_array(given):
+                self.leaves[k] = handles.setdefault(id(given), self.leaves[k])
+        self.first_nodes = {k: self.leaves[k].node for k in arguments.arrays}
+        self.call = unflatten(arguments.outline, self.leaves)
+        self.containers = list(paired_containers(self.call, arguments.call))
+
+    def run(self) -> None:
+        (args, kwargs), given = self.call, self.arguments.given
+        self.scope.when_full = self._when_full
         try:
             with modes(scope=self.scope, lazy=False, allowed=-1):
-                with around(function), _entropy_noticed():
-                    self.returned, outline = flatten(function(*args, **kwargs))
-                # Taking a view's node may record a last read.
-                found = [node_of(item) if _is_array(item) else item for item in self.returned]
+                with around(self.function), _entropy_noticed():
+                    self.returned = self.function(*args, **kwargs)
+                arrays = {k: self.leaves[k] for k in self.first_nodes}
+                self.written = [k for k, a in arrays.items() if a.node is not self.first_nodes[k]]
+                self.outside = [a for a in self.watch._values.values.values() if is_array(a)]
+                self.foreign = self.outside + [given[k] for k in self.arguments.data_arrays()]
+                # Taking a view's node may record a last read, so this is part of the trace.
+                self.results = Results(self.returned, arrays, self.written, self.foreign)
+                self.checks = warning_checks(getattr(self.scope, "may_warn", ()))
         finally:
-            level.close()
-        changed = {id(array) for array in self.borrowings.written()}
-        written = {id(leaves[k]): k for k in arguments.traced if id(leaves[k]) in changed}
-        same = {n: written[id(item)] for n, item in enumerate(self.returned) if id(item) in written}
-        self.results = Results(found, outline, list(written.values()), same)
-        self.outputs = [item for item in found if isinstance(item, Node)]
-        self.outputs += [leaves[k].node for k in written.values()]
+            self.scope.level.close()
+            self.scope.when_full = None
 
-    def why_it_misleads(self) -> str | None:
-        """Tell what the function did that only a call on the real arguments would show."""
-        leaves, outline = flatten(self.call)
-        if outline != self.arguments.outline or not all(map(is_, leaves, self.leaves)):
-            return "it changes a list, dict or dataclass that it is given"
-        for item in self.results.leaves:
-            if not isinstance(item, (Node, *IMMUTABLE)):
-                return f"it returns a {type(item).__name__}, which may hide arrays"
-        return None
+    def _when_full(self, scope: Scope) -> None:
+        # A function that has changed something cannot be started again, and has to run on.
+        if not self.side_effect():
+            raise _TooLong
+        scope.obstacle = _too_long()
 
-    def eager_result(self) -> Any:
-        def carries_gradient(item: Any) -> bool:
-            return isinstance(item, ArrayNode) and bool(item.node.active & ledger.live)
-
-        found = [item if carries_gradient(item) else plain(item) for item in self.returned]
-        self.borrowings.end(found, self.started)
+    def side_effect(self) -> tuple[str, bool] | None:
+        """Tell what the function has changed, and whether that looks like a cache being filled."""
         given = self.arguments.given
-        for k, contents in [(k, plain(self.leaves[k])) for k in self.results.written]:
-            given[k][...] = contents
-        for position, k in self.results.returned.items():
-            found[position] = given[k]
-        return unflatten(self.results.outline, found)
+        if not all(is_unchanged(given[k]) for k, is_unchanged in self.data_tests.items()):
+            return "it changes a table, records, dates or text that it is given", False
+        with Draws(self.scope.draws).undone():
+            return self.watch.first_change()
+
+    def changes_containers(self) -> bool:
+        leaves, outline = flatten(self.call)
+        return outline != self.arguments.outline or not all(map(is_, leaves, self.leaves))
+
+    def check_writes(self) -> bool:
+        """Raise if the writes cannot be made. Tell whether they would show in outside arrays."""
+        given, written = self.arguments.given, set(self.written)
+        targets = [given[k] for k in self.written]
+        if any(isinstance(a, ndarray) and not a.flags.writeable for a in targets):
+            cause = "the function writes to an argument that is read-only"
+            raise ReadOnlyError(located(cause, "Pass a copy of it."))
+        if any_overlap(targets, [given[k] for k in self.arguments.arrays if k not in written]):
+            cause = "the function writes to an argument that overlaps another argument"
+            raise ReadOnlyError(located(cause, "Pass a copy of one of them."))
+        return bool(targets) and any_overlap(targets, self.foreign)
+
+    def eager_result(self, *, settles: bool = False) -> Any:
+        """Finish the call with the values that the trace has computed."""
+        for node in self.scope.effects:
+            if not node.computed:
+                refresh(node)
+        kept: list[Any] = []
+
+        def array_for(item: Any) -> Any:
+            if item.node.active & ledger.live:
+                kept.append(item)
+                return item
+            return plain(item)
+
+        values = [array_for(wrap(node)) for node in self.results.outputs]
+        values = [x if isinstance(x, ArrayNode) or is_array(x) else np.asarray(x) for x in values]
+        values[: len(self.written)] = map(plain, values[: len(self.written)])
+        given = self.arguments.given
+        if settles:
+            originals = {id(copy): original for copy, original in self.containers}
+            originals |= {id(self.leaves[k]): given[k] for k in self.arguments.traced}
+            settle = Settler(originals, array_for)
+            settle(self.call)
+            result = settle(self.returned)
+        self.borrowed.end(kept, self.started)
+        made = self.results.made_from(given, values)
+        return result if settles else made
 
     def nodes(self) -> list[Node]:
         """List what a plan computes. What an earlier transform left behind is a constant."""
@@ -133,41 +189,71 @@ class _Trace:
         def varies(node: Node) -> bool:
             return node.serial > self.started or bool(node.sources & ledger.live)
 
-        return ancestors(filter(varies, [*self.outputs, *self.scope.guards]), varies)
+        return nodes_to_run([*self.results.outputs, *self.checks], self.scope, varies)
+
+
+def _too_long() -> str:
+    return f"its trace has more than {limits.LARGEST_GRAPH} nodes"
 
 
 @without_collection
 def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
-    watch = Watch(function, arguments.static_objects())
-    too_long = f"its trace has more than {limits.LARGEST_GRAPH} nodes"
-
-    def when_full(scope: Scope) -> None:
-        # A function that has changed something cannot be started again, and has to run on.
-        if not watch.first_change():
-            raise _TooLong
-        scope.obstacle = too_long
-
+    trace = _Trace(function, arguments)
     try:
-        trace = _Trace(function, arguments, when_full)
+        trace.run()
     except _TooLong:
-        return Outcome(MISS, obstacle=too_long)
-    if obstacle := trace.why_it_misleads():
-        return Outcome(MISS, obstacle=obstacle)
-    order = trace.nodes()
-    draws = Draws(trace.scope.draws)
-    with draws.undone():
-        obstacle, may_pass = watch.first_change() or (trace.scope.obstacle, False)
-    obstacle = obstacle or draws.obstacle(watch)
-    if any(node.active & ledger.live for node in trace.outputs):
+        Draws(trace.scope.draws).undo()
+        return Outcome(MISS, obstacle=_too_long())
+    draws, change = Draws(trace.scope.draws), trace.side_effect()
+    may_repeat = not (change or trace.scope.obstacle)
+    if trace.check_writes():
+        cause = "it writes to an argument that it also reaches from outside"
+        if not may_repeat:
+            raise ReadOnlyError(located(f"jit cannot run the function: {cause}", "Pass a copy."))
+        draws.undo()
+        return Outcome(MISS, obstacle=cause)
+    if opaque := trace.results.opaque:
+        cause = f"it returns a {opaque.__name__}, which may hide arrays"
+        if not may_repeat:
+            return Outcome(trace.eager_result(settles=True), obstacle=cause)
+        draws.undo()
+        return Outcome(MISS, obstacle=cause)
+    if trace.changes_containers():
+        cause = "it changes a list, dict or dataclass that it is given"
+        return Outcome(trace.eager_result(settles=True), obstacle=cause)
+    obstacle, may_pass = change or (trace.scope.obstacle or draws.obstacle(trace.watch), False)
+    if any(node.active & ledger.live for node in trace.results.outputs):
         obstacle = "its result depends on a Variable (pass that as an array, or use stop_gradient)"
     if obstacle:
         return Outcome(trace.eager_result(), None, obstacle, may_pass)
+    return _compiled(trace, draws)
+
+
+def _calls_user(call: Any) -> bool:
+    """Tell whether a node, or a call in a subgraph of it, runs a function of the user's."""
+    if not call.operator.trusted:
+        module = f"{getattr(call.operator.function, '__module__', '')}."
+        return call.operator.family != "guard" and not module.startswith(_PURE)
+    graphs = [x for x in flatten(dict(call.params))[0] if isinstance(x, Subgraph)]
+    return any(_calls_user(inner.recipe) for graph in graphs for inner in graph.calls)
+
+
+def _compiled(trace: _Trace, draws: Draws) -> Outcome:
+    order = trace.nodes()
     outer = [node for node in order if not node.inputs and node.sources & ledger.live]
-    inputs = [*trace.inputs, *outer, *draws.leaves]
-    plan = compile_plan(inputs, trace.outputs, order)
-    version = Version(arguments, watch, outer, draws.methods, plan, trace.results)
+    plan = compile_graph([*trace.inputs, *outer, *draws.leaves], trace.results.outputs, order)
+    assumed = Assumptions(
+        trace.arguments, trace.data_tests, trace.written, trace.watch, trace.outside
+    )
+    version = Version(assumed, outer, draws.methods, plan, trace.results)
     if draws.leaves:
         version.replay = draws.around(version.replay)
-    # The plan's own result repeats to the last bit, but a user's op must not run twice.
-    result = MISS if plan.calls_python or draws.leaves else version(arguments)
-    return Outcome(trace.eager_result() if result is MISS else result, version)
+    if plan.calls_python and any(_calls_user(node) for node in order if node.inputs):
+        return Outcome(trace.eager_result(), version)  # a user's op must not run twice
+    # The plan's own result repeats to the last bit, and getting it shows that the plan works.
+    with draws.undone():
+        result = version.replay(*trace.arguments.call)
+    if result is not MISS:
+        return Outcome(result, version, is_compiled=True)
+    has_reason = bool(trace.checks) or rounding_may_explain(plan)
+    return Outcome(trace.eager_result(), version, is_false_alarm=not has_reason)

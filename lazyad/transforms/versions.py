@@ -1,30 +1,46 @@
-"""One compiled trace of a jitted function, and the generated function that replays it."""
+"""One compiled trace of a jitted function, and the generated function that replays it.
 
-from collections.abc import Iterator, Sequence
+A whole call is one flat function, since a small plan takes under a microsecond. It checks all that
+the trace assumed, then runs the plan, and only then writes to the caller's arrays, so that a call
+which does not fit changes nothing.
+"""
+
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from lazyad.graph.handles import is_scalar
+from lazyad.graph.errstate import current_settings, errors_are_raised
 from lazyad.graph.leaves import exposure, notice_writes
 from lazyad.graph.nodes import Node
+from lazyad.graph.overlap import any_overlap
 from lazyad.graph.source_text import MISS, FunctionSource
-from lazyad.graph.trees import Outline, container, unflatten
+from lazyad.graph.trees import Outline
+from lazyad.graph.warning_filters import filters_may_raise, warnings_are_raised
+from lazyad.replay.driver import readable, write_run
 from lazyad.transforms.arguments import Arguments
-from lazyad.transforms.contents import is_table, unchanged_test
+from lazyad.transforms.results import Results
 from lazyad.transforms.watch import Watch, is_equivalent
 
+_MOST_COMPARED_IN_PAIRS = 6
 
-class Results(NamedTuple):
-    """What a traced call gave. The plan computes the nodes among `leaves`, then `written`."""
 
-    leaves: Sequence[Any]
-    outline: Outline
-    #: The positions, among the arguments' leaves, of the arrays that it wrote to.
+class Assumptions(NamedTuple):
+    """What a trace rests on, besides the guards in its plan."""
+
+    arguments: Arguments
+    #: By position: whether a leaf has the contents that the data there had.
+    data_tests: Mapping[int, Callable[[Any], bool]]
+    #: The positions of the arguments that the function writes to.
     written: Sequence[int]
-    #: By position among `leaves`: which of those arrays it returned.
-    returned: dict[int, int]
+    watch: Watch
+    #: The arrays that the function reached from outside.
+    outside: Sequence[Any]
 
 
 class Version:
@@ -32,44 +48,31 @@ class Version:
 
     def __init__(
         self,
-        arguments: Arguments,
-        watch: Watch,
+        assumed: Assumptions,
         outer: list[Node],
         draws: Sequence[Any],
         plan: Any,
         results: Results,
     ) -> None:
-        self.plan, self.written = plan, results.written
-        self.watch, self.kinds = watch, arguments.kinds()
-        # A whole call is one flat function, since a small plan takes under a microsecond.
+        arguments = assumed.arguments
+        self.plan, self.watch, self.kinds = plan, assumed.watch, arguments.kinds()
         source = FunctionSource()
-        source.values |= {"MISS": MISS, "empty": np.empty, "asarray": np.asarray}
-        variables = _write_checks(source, arguments)
-        watch.write_tests(source, "return MISS")
-        operands = [
-            f"asarray({variables[k]})" if np.isscalar(arguments.leaves[k]) else variables[k]
-            for k in arguments.traced
-        ]
-        arrays = [operand for operand in operands if operand.isidentifier()]
+        source.values |= {"MISS": MISS, "asarray": np.asarray} | results.source.values
+        _check_error_handling(source)
+        variables = _check_arguments(source, assumed)
+        _check_identities(source, assumed, variables)
+        for k in assumed.data_tests if results.views_outside else ():
+            _miss_if(source, f"{variables[k]} is not {source.name(arguments.given[k])}")
+        assumed.watch.write_tests(source, "return MISS")
+        if assumed.written:
+            _check_writes(source, assumed, variables)
+        operands = [_operand(source, arguments, k, variables[k]) for k in arguments.traced]
         operands += [f"*{source.name(_current_values)}({source.name(outer)})"] if outer else []
         operands += [f"asarray({source.name(draw)}())" for draw in draws]
-        outputs = _write_run(source, plan, operands)
-        if results.written:
-            targets = [variables[k] for k in results.written]
-            _miss_if(source, f"{source.name(_cannot_write)}({_list(targets)}, {_list(arrays)})")
-            source.lines += [f"{a}[...] = {r}" for a, r in zip(targets, outputs[-len(targets) :])]
-        returned = _returned(source, results, iter(outputs), variables)
-        source.lines.append(f"return {_packed(source, results.outline, returned)}")
+        write_run(source, plan, operands, "return MISS")
+        source.lines += [f"a{k} = {variables[k]}" for k in results.named]
+        source.lines += results.source.lines
         self.replay = source.build("args, kwargs")
-
-    def __call__(self, arguments: Arguments) -> Any:
-        """Replay on arguments that may have had to be copied."""
-        result = self.replay(*unflatten(arguments.outline, arguments.leaves))
-        for k in self.written if result is not MISS else ():
-            given, used = arguments.given[k], arguments.leaves[k]
-            if given is not used and not np.may_share_memory(given, used):
-                arguments.given[k][...] = arguments.leaves[k]
-        return result
 
 
 def _list(items: Sequence[str]) -> str:
@@ -80,22 +83,39 @@ def _miss_if(source: FunctionSource, test: str) -> None:
     source.lines.append(f"if {test}: return MISS")
 
 
-def _write_checks(source: FunctionSource, arguments: Arguments) -> list[str]:
+def _operand(source: FunctionSource, arguments: Arguments, k: int, variable: str) -> str:
+    if arguments.leaves[k] is not arguments.given[k]:
+        return f"{source.name(readable)}({variable})"
+    return f"asarray({variable})" if np.isscalar(arguments.leaves[k]) else variable
+
+
+def _check_error_handling(source: FunctionSource) -> None:
+    name = source.name
+    is_other = f"{name(current_settings)}() is not {name(current_settings())}"
+    _miss_if(source, f"{is_other} and {name(errors_are_raised)}()")
+    test = f"{name(warnings_are_raised)}() is not {warnings_are_raised()}"
+    if not (filters_may_raise() or getattr(sys.flags, "context_aware_warnings", False)):
+        test = f"{name(warnings)}.filters != {name(list(warnings.filters))} and {test}"
+    _miss_if(source, test)
+
+
+def _check_arguments(source: FunctionSource, assumed: Assumptions) -> list[str]:
     """Check all but the arrays, which the plan checks itself. Return each leaf's variable."""
+    arguments, name = assumed.arguments, source.name
     assert arguments.outline is not None
     args, kwargs = arguments.outline[2]
     variables = [*_unpacked(source, args, "args"), *_unpacked(source, kwargs, "kwargs")]
-    for variable, item, is_traced in zip(variables, arguments.leaves, arguments.is_traced):
-        if is_traced:
-            if type(item) is not ndarray:
-                _miss_if(source, f"type({variable}) is not {source.name(type(item))}")
-        elif is_table(item):
-            _miss_if(source, f"not {source.name(unchanged_test(item))}({variable})")
-        else:
-            expected, equivalent = source.name(item), source.name(is_equivalent)
-            _miss_if(
-                source, f"not ({variable} is {expected} or {equivalent}({variable}, {expected}))"
-            )
+    written = set(assumed.written)
+    for k, (variable, item) in enumerate(zip(variables, arguments.given, strict=True)):
+        if k in assumed.data_tests:
+            _miss_if(source, f"not {name(assumed.data_tests[k])}({variable})")
+        elif not arguments.is_traced[k]:
+            is_same = f"{name(is_equivalent)}({variable}, {name(item)})"
+            _miss_if(source, f"not ({variable} is {name(item)} or {is_same})")
+        elif type(item) is not ndarray or item is not arguments.leaves[k] or written:
+            _miss_if(source, f"type({variable}) is not {name(type(item))}")
+            if isinstance(item, ndarray) and item is not arguments.leaves[k]:
+                _miss_if(source, f"{variable}.dtype != {name(item.dtype)}")
     return variables
 
 
@@ -103,21 +123,33 @@ def _unpacked(source: FunctionSource, outline: Outline, variable: str) -> list[s
     """Add lines that check a container's form, and return the variables of its leaves."""
     if outline is None:
         return [variable]
-    kind, keys, children = outline
+    (kind, keys, children), name = outline, source.name
     if variable not in ("args", "kwargs"):
-        _miss_if(source, f"type({variable}) is not {source.name(kind)}")
+        _miss_if(source, f"type({variable}) is not {name(kind)}")
     values = variable
     if issubclass(kind, dict):
-        _miss_if(source, f"tuple({variable}) != {source.name(keys)}" if keys else variable)
+        if all(type(key) is str for key in keys):
+            _miss_if(source, f"tuple({variable}) != {name(keys)}" if keys else variable)
+        else:  # 1, 1.0 and True are equal
+            _miss_if(source, f"not {name(_same_keys)}({variable}, {name(keys)})")
         values = f"{variable}.values()"
     elif keys is not None:
-        source.lines.append(f"{variable} = {source.name(_fields)}({variable}, {source.name(keys)})")
+        source.lines.append(f"{variable} = {name(_fields)}({variable}, {name(keys)})")
         _miss_if(source, f"{variable} is None")
     elif kind is not type(None):
         _miss_if(source, f"len({variable}) != {len(children)}")
     items = [f"{variable}_{k}" for k in range(len(children))]
     source.lines += [f"{_list(items)} = {values}"] if items else []
     return [leaf for child, item in zip(children, items) for leaf in _unpacked(source, child, item)]
+
+
+def _same_keys(found: Any, keys: tuple[Any, ...]) -> bool:
+    def is_same(a: Any, b: Any) -> bool:
+        if type(a) is not type(b) or isinstance(a, float | complex | np.generic):
+            return is_equivalent(a, b)
+        return _same_keys(a, b) if isinstance(a, tuple) else bool(a == b)
+
+    return len(found) == len(keys) and all(a is b or is_same(a, b) for a, b in zip(found, keys))
 
 
 def _fields(instance: Any, names: tuple[str, ...]) -> list[Any] | None:
@@ -127,50 +159,45 @@ def _fields(instance: Any, names: tuple[str, ...]) -> list[Any] | None:
     return [getattr(instance, name) for name in names]
 
 
-def _write_run(source: FunctionSource, plan: Any, operands: Sequence[str]) -> list[str]:
-    """Run the plan, and return the variables of its results."""
-    outputs = [f"r{k}" for k in range(len(plan.results))]
-    if plan.device:
-        source.lines.append(f"results = {source.name(plan)}({', '.join(operands)})")
-        _miss_if(source, "results is None")
-        source.lines.append(f"{_list(outputs)} = results")
-        return outputs
-    for output, (shape, dtype) in zip(outputs, plan.results):
-        source.lines.append(f"{output} = empty({shape}, {source.name(dtype)})")
-    source.lines += [
-        f"try: space = {source.name(plan.idle)}.pop()",
-        f"except IndexError: space = {source.name(plan.new_workspace)}()",
-        f"status = {source.name(plan.run)}({', '.join(['space', *operands, *outputs])})",
-        f"{source.name(plan.idle)}.append(space)",
-    ]
-    _miss_if(source, "status")
-    return outputs
+def first_positions(objects: Sequence[Any]) -> list[int]:
+    """Return, for each object, where it first occurs."""
+    seen: dict[int, int] = {}
+    return [seen.setdefault(key, k) for k, key in enumerate(map(id, objects))]
 
 
-def _returned(
-    source: FunctionSource, results: Results, outputs: Iterator[str], variables: Sequence[str]
-) -> Iterator[str]:
-    for position, item in enumerate(results.leaves):
-        if not isinstance(item, Node):
-            yield source.name(item)
+def _check_identities(source: FunctionSource, assumed: Assumptions, names: Sequence[str]) -> None:
+    """Check which arrays are the same object, since `a is b` has been answered for good."""
+    given, alike = assumed.arguments.given, defaultdict[Any, list[tuple[str, Any]]](list)
+    for k in assumed.arguments.arrays:
+        alike[given[k].shape, given[k].dtype].append((names[k], given[k]))
+    own = {form: len(group) for form, group in alike.items()}
+    for array in assumed.outside:
+        if (form := (array.shape, array.dtype)) in own:
+            alike[form].append((source.name(array), array))
+    for form, group in alike.items():
+        variables, arrays = zip(*group, strict=True)
+        if len(group) > _MOST_COMPARED_IN_PAIRS:
+            found = f"{source.name(first_positions)}({_list(variables)})"
+            _miss_if(source, f"{found} != {source.name(first_positions(arrays))}")
             continue
-        output = next(outputs)
-        if position in results.returned:
-            yield variables[results.returned[position]]
-        elif type(item.output) is float:
-            yield f"float({output})"
-        else:
-            yield f"{output}[()]" if is_scalar(item) else output
+        for j, k in combinations(range(len(group)), 2):
+            if j < own[form]:
+                test = "is not" if arrays[j] is arrays[k] else "is"
+                _miss_if(source, f"{variables[j]} {test} {variables[k]}")
 
 
-def _packed(source: FunctionSource, outline: Outline, leaves: Iterator[str]) -> str:
-    if outline is None:
-        return next(leaves)
-    kind, keys, children = outline
-    items = "".join(f"{_packed(source, child, leaves)}, " for child in children)
-    if kind in (tuple, list):
-        return f"({items})" if kind is tuple else f"[{items}]"
-    return f"{source.name(container)}({source.name(kind)}, {source.name(keys)}, ({items}))"
+def _check_writes(source: FunctionSource, assumed: Assumptions, names: Sequence[str]) -> None:
+    """A target that is read-only or overlaps another array is for a trace to report."""
+    written = set(assumed.written)
+    targets = [names[k] for k in assumed.written]
+    others = [names[k] for k in assumed.arguments.arrays if k not in written]
+    others += [names[k] for k in assumed.arguments.data_arrays()]
+    others += map(source.name, assumed.outside)
+    for k in assumed.written:
+        if isinstance(assumed.arguments.given[k], ndarray):
+            _miss_if(source, f"not {names[k]}.flags.writeable")
+    if len(targets) + len(others) > 1:
+        _miss_if(source, f"{source.name(any_overlap)}({_list(targets)}, {_list(others)})")
 
 
 def _current_values(leaves: Sequence[Node]) -> list[Any]:
@@ -178,12 +205,3 @@ def _current_values(leaves: Sequence[Node]) -> list[Any]:
         if node.sources & exposure.bits:
             notice_writes(node.sources)
     return [node.output for node in leaves]
-
-
-def _cannot_write(targets: Sequence[Any], arrays: Sequence[Any]) -> bool:
-    """Tell whether a target is read-only or overlaps another argument, as a trace will report."""
-    return any(
-        (type(target) is ndarray and not target.flags.writeable)
-        or sum(type(a) is type(target) and np.shares_memory(target, a) for a in arrays) > 1
-        for target in targets
-    )
