@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from lazyad.compiler.cpu.plan import FAILED, Plan
-from lazyad.compiler.lowering.elementwise import Symbol
-from lazyad.compiler.lowering.nodes import Lowering
-
 
 def fails(monkeypatch):
     """Every plan on the CPU reports failure."""
+    from lazyad.compiler.cpu.plan import Plan
+    from lazyad.compiler.cpu.runtime import FAILED
+
     build = Plan.__init__
 
     def broken(plan, *args, **kwargs):
@@ -20,7 +19,10 @@ def fails(monkeypatch):
 
 def wrong_sum(monkeypatch):
     """Every sum of floats is too large by a thousandth."""
-    lower = Lowering._reduction
+    from lazyad.compiler.lowering.elementwise import Symbol
+    from lazyad.compiler.lowering.families import LOWERINGS
+
+    lower = LOWERINGS["reduction"]
 
     def broken(lowering, node):
         total = lower(lowering, node)
@@ -28,12 +30,14 @@ def wrong_sum(monkeypatch):
             return (Symbol(lowering.program, total) * 1.001).tensor
         return total
 
-    monkeypatch.setattr(Lowering, "_reduction", broken)
+    monkeypatch.setitem(LOWERINGS, "reduction", broken)
 
 
 def skips_guard(monkeypatch):
     """No guard is checked."""
-    monkeypatch.setattr(Lowering, "_guard", lambda lowering, node: None)
+    from lazyad.compiler.lowering.families import LOWERINGS
+
+    monkeypatch.setitem(LOWERINGS, "guard", lambda lowering, node: None)
 
 
 FAULTS = {fault.__name__: fault for fault in (fails, wrong_sum, skips_guard)}

@@ -46,7 +46,7 @@ def test_a_loop_gives_its_results_or_fails(least, monkeypatch):
     for x in X, 3 * X:
         taken, total = LOOP.forward(np.int64(6), np.float64(0), x, **summing(6))
         assert taken == 6 and total == pytest.approx(np.sin(x).sum())
-    assert len(list(regions.plans)) == (not least)
+    assert [(r.is_native, own.replays) for r, own in regions.plans] == [(True, 2)] * (not least)
     too_far = np.int64(7), np.float64(0), X
     assert native.attempt(LOOP, too_far, summing(7)) is None
     with pytest.raises(IndexError):
