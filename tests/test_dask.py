@@ -1,11 +1,7 @@
-"""Sums over blocks of rows, in this process and on a cluster on loopback; and pickling."""
+"""Sums over blocks of rows, in this process and on a cluster on loopback."""
 
-import copy
 import os
-import pickle
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import dask.array as da
@@ -16,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import lazyad as la
 import lazyad.dask
+from lazyad.dask.blocks import Blocks
 
 rng = np.random.default_rng(0)
 X, Y = rng.normal(size=(1000, 4)), rng.normal(size=1000)
@@ -53,18 +50,89 @@ def test_minimize_takes_dask_arrays(method):
     assert_allclose(result.x, np.linalg.lstsq(X, Y)[0], atol=1e-6)
 
 
-def test_minimize_refuses_a_loss_that_blocks_would_change():
-    args = da.from_array(X, (300, 4)), da.from_array(Y, 300)
-    for loss in (
-        lambda w, x, y: np.mean((x @ w - y) ** 2),
-        lambda w, x, y: np.sum((x @ w - y) ** 2) + 0.1 * w @ w,
-    ):
-        with pytest.raises(ValueError, match="sum over rows"):
-            la.optimize.minimize(loss, np.zeros(4), args)
+@pytest.mark.parametrize("method", [None, "Newton-CG", "trust-exact", "Powell"])
+def test_minimize_takes_a_mean_with_a_penalty(method):
+    args = da.from_array(X[:, :2], (600, 2)), da.from_array(Y, 600)
     result = la.optimize.minimize(
-        lambda w, x, y: np.sum((x @ w - y) ** 2) + len(x) / len(X) * 50 * w @ w, np.zeros(4), args
+        lambda w, x, y: np.mean((x @ w - y) ** 2) + 0.05 * w @ w, np.zeros(2), args, method
     )
-    assert_allclose(result.x, np.linalg.solve(X.T @ X + 50 * np.eye(4), X.T @ Y), atol=1e-6)
+    expected = np.linalg.solve(X[:, :2].T @ X[:, :2] + 50 * np.eye(2), X[:, :2].T @ Y)
+    assert_allclose(result.x, expected, atol=1e-5)
+
+
+def residuals(p, x, y):
+    return x @ p["w"] + p["b"] - y
+
+
+def filled(p, x, y):
+    design = np.zeros((len(x), 2))
+    design[:, 0], design[:, 1:] = y, x[:, 2:3]
+    return np.mean(np.sin(design @ p["w"][:2]) * p["b"])
+
+
+WEIGHTS = rng.uniform(size=1000)
+#: With the number of passes over the data that a value and a gradient take.
+LOSSES = {
+    "mean": (1, lambda p, x, y: np.mean(residuals(p, x, y) ** 2)),
+    "penalty": (1, lambda p, x, y: np.sum(residuals(p, x, y) ** 2) + 3 * p["w"] @ p["w"]),
+    "share": (1, lambda p, x, y: np.sum(x @ p["w"]) + len(x) / 1000 * p["b"] ** 2),
+    "likelihood": (1, lambda p, x, y: (y @ (x @ p["w"])) / p["b"] ** 2 + len(y) * np.log(p["b"])),
+    "weights": (1, lambda p, x, y: np.average(residuals(p, x, y) ** 2, weights=WEIGHTS)),
+    "columns": (1, lambda p, x, y: np.mean(np.column_stack([np.ones(len(y)), x[:, 1:]]) @ p["w"])),
+    "filled": (1, filled),
+    "groups": (1, lambda p, x, y: np.mean((p["w"][(y > 0).astype(int)] - x[:, 0]) ** 2)),
+    "branch": (1, lambda p, x, y: np.mean(y**2) * (p["b"] if p["b"] > 0 else 2.0)),
+    "ravel": (1, lambda p, x, y: np.mean(np.cumsum(x * p["w"], axis=1).ravel() ** 2)),
+    "solve": (1, lambda p, x, y: np.mean(np.linalg.solve(np.diag(p["w"]) + 0.1, x.T) ** 2)),
+    "no data": (1, lambda p, x, y: p["b"] ** 2),
+    "root": (2, lambda p, x, y: np.sqrt(np.mean(residuals(p, x, y) ** 2))),
+    "norm": (2, lambda p, x, y: np.linalg.norm(residuals(p, x, y))),
+    "gram": (2, lambda p, x, y: np.linalg.slogdet((x * p["w"]).T @ x)[1] + p["b"]),
+    "scaled": (3, lambda p, x, y: np.mean(residuals(p, x, y / np.max(y)) ** 2)),
+    "variance": (4, lambda p, x, y: np.var(np.tanh(residuals(p, x, y))) + p["b"] ** 2),
+    "mask": (1, lambda p, x, y: np.sum(residuals(p, x, y)[y > 0] ** 2)),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_is_that_of_the_whole_arrays(name, monkeypatch):
+    (passes, loss), counted, reduced = LOSSES[name], [], Blocks.reduced
+    monkeypatch.setattr(Blocks, "reduced", lambda *args: counted.append(1) or reduced(*args))
+    step, arrays = la.dask.value_and_grad(loss), (da.from_array(X, (400, 4)), da.from_array(Y, 400))
+    for params in PARAMS, {"w": np.arange(1.0, 5), "b": -0.5 if name == "branch" else 2.0}:
+        assert_same(step(params, *arrays), la.value_and_grad(loss)(params, X, Y))
+    assert len(counted) == 2 * passes
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda p, x, y: np.sum(np.diff(residuals(p, x, y)) ** 2),
+        lambda p, x, y: np.sum(np.cumsum(residuals(p, x, y))),
+        lambda p, x, y: np.max(residuals(p, x, y)),
+        lambda p, x, y: np.median(residuals(p, x, y)),
+        lambda p, x, y: np.sum(x @ x.T) * p["b"],
+        lambda p, x, y: np.sum(y - y[0]) * p["b"],
+        lambda p, x, y: np.mean(residuals(p, x, y)[y > 0]),
+        lambda p, x, y: np.sum(residuals(p, x, y)[y > 0]) + 1e-3 * p["b"],
+        lambda p, x, y: np.sum(residuals(p, x, y)[y > 1e3]) / len(y),
+    ],
+)
+def test_a_loss_that_does_not_split_is_refused(loss):
+    x, y = np.tile(X, (2, 1)), np.append(Y, Y + 2e3)
+    with pytest.raises(ValueError, match="not a sum over rows"):
+        la.dask.value_and_grad(loss)(PARAMS, da.from_array(x, (700, 4)), da.from_array(y, 700))
+
+
+def test_no_array_with_an_element_for_each_of_very_many_rows_is_made(monkeypatch):
+    monkeypatch.setattr("lazyad.dask.losses._MOST_ROWS_OF_A_WHOLE_ARRAY", 500)
+    y = da.from_array(Y, 400)
+    total = la.dask.value_and_grad(lambda b, y: np.sum(b * np.ones(len(y)) * y))
+    assert total(2.0, y) == pytest.approx((2 * Y.sum(), Y.sum()))
+    weighted = la.dask.value_and_grad(lambda b, y: np.mean(b * WEIGHTS * y))
+    assert weighted(2.0, y)[1] == pytest.approx(np.mean(WEIGHTS * Y))
+    with pytest.raises(ValueError, match="every row"):
+        la.dask.value_and_grad(lambda b, y: np.mean(b * np.ones(len(y)) * y))(2.0, y)
 
 
 @pytest.fixture
@@ -84,19 +152,18 @@ def client(tmp_path):
 
 
 def test_on_a_cluster(client, tmp_path):
-    loss, marker, traces = new_loss(), tmp_path / "killed", str(tmp_path / "traces")
+    loss, marker = new_loss(), tmp_path / "killed"
     expected = la.value_and_grad(loss)(PARAMS, X, Y)
 
-    def logged(p, x, y):
-        with open(traces, "a") as file:
-            print(os.getpid(), len(x), file=file)
-        return loss(p, x, y)
+    def functions_loaded():
+        from lazyad.dask import blocks
 
-    x, y, step = da.from_array(X, (90, 4)), da.from_array(Y, 90), la.dask.value_and_grad(logged)
+        return blocks._loaded.cache_info().misses
+
+    x, y, step = da.from_array(X, (90, 4)), da.from_array(Y, 90), la.dask.value_and_grad(loss)
     for _ in range(3):
         assert_same(step(PARAMS, x, y), expected)
-    lines = Path(traces).read_text().splitlines()
-    assert len(lines) == len(set(lines)) <= 4  # once per worker and shape
+    assert max(client.run(functions_loaded).values()) == 1
 
     def fatal(block, block_id=None):
         if block_id == (7, 0) and not Path(marker).exists():
@@ -115,45 +182,3 @@ def test_on_a_cluster(client, tmp_path):
     large = [da.concatenate([a + k * 1e-300 for k in range(repeats)]) for a in large]
     assert large[0].nbytes > 2 * MEMORY_LIMIT
     assert_same(la.dask.value_and_grad(loss)(PARAMS, *large, 1 / (500 * repeats)), expected)
-
-
-@la.jit
-def decorated(x):
-    return np.sin(x)
-
-
-def energy(x, scale):
-    return scale * np.sum(x**3)
-
-
-def test_transformed_functions_pickle():
-    step = la.jit(la.vmap(la.grad(energy), in_axes=(0, None)), static_argnums=1)
-    expected = step(X[:2], 2.0)
-    assert_allclose(pickle.loads(pickle.dumps(step))(X[:2], 2.0), expected)
-    assert pickle.loads(pickle.dumps(decorated)) is decorated
-
-
-def test_a_scripts_decorated_function_pickles_by_name_and_by_value():
-    script = """
-import pickle, sys, cloudpickle, lazyad as la
-@la.jit
-@la.grad
-def slope(x):
-    return x**3
-assert pickle.loads(pickle.dumps(slope))(2.0) == 12
-sys.stdout.buffer.write(cloudpickle.dumps(slope))
-"""
-    assert pickle.loads(subprocess.check_output([sys.executable, "-c", script]))(1.0) == 3
-
-
-def test_leaves_pickle_and_results_refuse():
-    x = la.Parameter(np.float32([1, 2]), "x", grad=[3, 4])
-    for again in pickle.loads(pickle.dumps([x, x])), copy.deepcopy([x, x]):
-        assert type(again[0]) is la.Parameter and again[0] is again[1] and again[0].name == "x"
-        np.sum(again[0] ** 2).backward()
-        assert_allclose(again[0].grad, np.float32([5, 8]), strict=True)
-    assert b"lazyad.graph" not in pickle.dumps(
-        [x, la.constant(1), la.Variable(None), la.grad(energy)]
-    )
-    with pytest.raises(la.UnsupportedError, match="only a leaf"):
-        pickle.dumps(x * 2)

@@ -23,6 +23,7 @@ STAND_INS = {
 }
 RANGES = {
     "positive": (0.3, 2.5),
+    "negative": (-2.5, -0.3),
     "above_one": (1.2, 3),
     "unit": (-0.8, 0.8),
     "probability": (0.1, 0.9),

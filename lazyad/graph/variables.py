@@ -1,5 +1,6 @@
 """The leaves that users hold, whose values they can change."""
 
+import copyreg
 from typing import Any
 from weakref import ref
 
@@ -14,6 +15,7 @@ from lazyad.graph.devices import Device, OnDevice, device_of, not_on_host, on_ho
 from lazyad.graph.handles import ArrayNode, CachedNode, attach, require_inexact
 from lazyad.graph.ledger import VARIABLES, Source
 from lazyad.graph.nodes import Node, empty_leaf, leaf
+from lazyad.graph.state import local
 
 
 class LeafNode(ArrayNode):
@@ -98,13 +100,33 @@ class LeafNode(ArrayNode):
             snapshot[...] = new
         return leaves.assign(node, snapshot, data)
 
-    def _contents(self) -> Any:
+    def _arguments(self) -> tuple[Any, ...]:
+        """Return what the constructor of lazyad's own class takes to make this leaf again."""
         if self.node.is_placeholder:
             raise UnsupportedError(located("a placeholder cannot be pickled", "Make it again."))
-        return self.value if self.node.computed else None
+        return self.value if self.node.computed else None, self.name
 
     def __reduce__(self) -> Any:
-        return LeafNode, (self._contents(), self.name)
+        # A subclass may have a constructor of its own, so that is not called.
+        held: Any = object.__getstate__(self)
+        attributes = {name: x for name, x in held[1].items() if name not in ArrayNode.__slots__}
+        state = self._arguments(), (held[0] or {}) | attributes
+        return copyreg.__newobj__, (type(self),), state  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
+        (Variable if isinstance(self, Variable) else LeafNode).__init__(self, *state[0])
+        for name, attribute in state[1].items():
+            object.__setattr__(self, name, attribute)
+
+    def __copy__(self) -> Any:
+        """Outside a scope a copy is a new leaf, which keeps the present value."""
+        if local.state.scope:
+            return self.copy("K")
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__reduce__()[2])
+        return twin
+
+    __deepcopy__: Any = None  # so that it goes by way of __reduce__
 
     def __del__(self) -> None:
         if hasattr(self, "node"):  # not so if the data was refused
@@ -131,8 +153,8 @@ class Variable(LeafNode):
         self.node.variable = True
         self.grad = grad
 
-    def __reduce__(self) -> Any:
-        return type(self), (self._contents(), self.name, self.grad, self.requires_grad)
+    def _arguments(self) -> tuple[Any, ...]:
+        return *super()._arguments(), self.grad, self.requires_grad
 
 
 class Parameter(Variable):

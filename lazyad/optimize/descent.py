@@ -63,3 +63,7 @@ class Adam(_Descent):
         square = second * square + (1 - second) * abs(grad) ** 2
         size = (square / (1 - second**count)) ** 0.5
         return mean / (1 - first**count) / (size + self.eps), (count, mean, square)
+
+
+# What users have pickled must not depend on which file these live in.
+SGD.__module__ = Adam.__module__ = "lazyad.optimize"

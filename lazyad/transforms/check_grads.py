@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lazyad.dispatch.scope import around
-from lazyad.errors import GradientMismatchError
+from lazyad.errors import GradientMismatchError, LazyadError
 from lazyad.graph.devices import device_of, on_host
 from lazyad.graph.handles import require_inexact
 from lazyad.graph.record import plain
@@ -14,12 +14,13 @@ from lazyad.graph.transfers import moved
 from lazyad.graph.trees import flatten, unflatten
 from lazyad.transforms.borrowing import as_value
 from lazyad.transforms.grad import grad, value_and_grad
+from lazyad.transforms.linearize import vjp
 
 Function = Callable[..., Any]
 
 
 class GradientCheckError(GradientMismatchError, AssertionError):
-    """A gradient disagrees with finite differences."""
+    """A gradient disagrees with finite differences, or a value with a plain call."""
 
 
 def check_grads(
@@ -27,8 +28,8 @@ def check_grads(
 ) -> None:
     """Raise GradientMismatchError unless `f`'s derivatives up to `order` are right at `args`.
 
-    Each array in `args` is checked along a random direction, in double precision. `f` may return
-    any arrays, in any containers.
+    Each array in `args` is checked along a random direction, in double precision, and the value
+    is compared with that of a plain call. `f` may return any arrays, in any containers.
     """
     if not isinstance(args, tuple | list):
         raise TypeError("args must be a tuple of the function's arguments, such as (x,)")
@@ -45,6 +46,8 @@ def check_grads(
             result = f(*unflatten(outline, list(map(moved, arrays, devices))))
         return [moved(y, None) for y in flatten(result)[0]]
 
+    if not any(devices):
+        _check_value(f, outline, point, vjp(function, *point)[0])
     everything = tuple(range(len(point)))
     for current in range(1, order + 1):
         scalar = _weighted(function, rng)
@@ -62,6 +65,25 @@ def check_grads(
                     f"differences give {estimates[1][0]:.10g}"
                 )
         function = grad(scalar, everything)
+
+
+def _check_value(f: Function, outline: Any, point: Sequence[Any], traced: Sequence[Any]) -> None:
+    """Finite differences of the traced function cannot show that it is the wrong function."""
+    try:
+        expected = flatten(f(*unflatten(outline, [x.copy() for x in point])))[0]
+    except (AttributeError, LazyadError):  # it is written for nodes alone
+        return
+    if len(expected) != len(traced):
+        raise GradientCheckError(f"a plain call gives {len(expected)} arrays, not {len(traced)}")
+    for position, pair in enumerate(zip(traced, expected, strict=True)):
+        found, wanted = (np.asarray(on_host(plain(y))) * 1.0 for y in pair)
+        scale = np.max(np.abs(wanted), initial=0.0, where=np.isfinite(wanted))
+        tolerance = np.sqrt(np.finfo(wanted.dtype).eps) * scale + np.finfo(float).eps
+        if found.shape != wanted.shape or not np.allclose(found, wanted, 0, tolerance, True):
+            raise GradientCheckError(
+                f"array {position} of the result is {found} when it is differentiated, but a "
+                f"plain call gives {wanted}"
+            )
 
 
 def _random_like(x: Any, rng: np.random.Generator) -> Any:

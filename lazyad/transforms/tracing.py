@@ -38,7 +38,6 @@ from lazyad.transforms.settling import Settler, paired_containers
 from lazyad.transforms.versions import Assumptions, Version
 from lazyad.transforms.watch import Watch
 
-
 # The functions of these modules have no side effects.
 _PURE = ("numpy.", "lazyad.ops.")
 
