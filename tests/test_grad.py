@@ -41,7 +41,7 @@ def test_containers_argnums_and_aux(mode):
 
 
 @both_modes
-def test_a_gradient_has_its_inputs_dtype_and_python_floats_stay_weak(mode):
+def test_a_gradient_has_its_inputs_dtype_and_python_numbers_stay_weak(mode):
     value, (grad, of_rate) = mode(la.value_and_grad(lambda x, r: np.sum(x * (r * 2 + 1)), (0, 1)))(
         np.float32(X), 0.5
     )

@@ -9,16 +9,17 @@ from lazyad.graph import leaves
 from lazyad.graph.arrays import detached, read_only, type_name
 from lazyad.graph.cache import cached_output, may_be_stale, refresh, state_of
 from lazyad.graph.devices import not_on_host, on_host
-from lazyad.graph.handles import ArrayNode, extends, is_scalar
+from lazyad.graph.handles import ArrayNode, PythonFloat, PythonNumber, extends, is_scalar
 from lazyad.graph.ledger import ledger
 from lazyad.graph.operators import Method
 from lazyad.graph.record import apply, read
 from lazyad.graph.state import local
 from lazyad.graph.variables import LeafNode
 from lazyad.ops.gradient_free import carries_gradient
-from lazyad.ops.python_floats import ARITHMETIC
+from lazyad.ops.python_numbers import python_number
 
-_ALL = Method(np.all)
+_ALL, _ROUND = Method(np.all), Method(round)
+_ROUND.differentiable = False
 
 
 def _leaving(array: ArrayNode, target: str, *, outside_too: bool = False) -> Any:
@@ -89,7 +90,11 @@ class _Exits:
         return _whole_number(self, np.ceil)
 
     def __round__(self: Any, ndigits: int | None = None) -> Any:
-        return _whole_number(self, np.rint) if ndigits is None else np.round(self, ndigits)
+        if ndigits is None:
+            return _whole_number(self, np.rint)
+        if isinstance(self, PythonNumber):  # Python rounds the exact decimal value, and NumPy not
+            return python_number(apply(_ROUND, (self,), {"ndigits": ndigits}))
+        return np.round(self, ndigits)
 
     def __float__(self: Any) -> float:
         return float(_leaving(self, "a Python float or an element of a plain array"))
@@ -114,9 +119,8 @@ class _Exits:
             element = self.reshape(())[()]
         else:
             element = self.flat[index[0]] if np.size(index) == 1 else self[tuple(np.ravel(index))]
-        if self.dtype.kind == "f":
-            return apply(ARITHMETIC[np.positive], (element,))
-        return element if self.dtype.kind == "c" else read(element, outside_too=True).item()
+        is_whole = self.dtype.kind in "biu"
+        return read(element, outside_too=True).item() if is_whole else python_number(element)
 
     def tolist(self: Any) -> Any:
         if not _is_traced(self) or self.dtype.kind in "biu":
@@ -152,6 +156,18 @@ class _Exits:
         details += [f"name={node.name!r}"] if node.name is not None else []
         details += [f"operator={node.operator}"] if node.operator else []
         return f"{kind}({', '.join(filter(None, [*details, state]))})"
+
+
+@extends(PythonFloat)
+class _FloatMethods:
+    def is_integer(self: Any) -> Any:
+        return python_number(np.isfinite(self) & (np.floor(self) == self))
+
+    def as_integer_ratio(self: Any) -> tuple[int, int]:
+        return float(_leaving(self, "a ratio of integers")).as_integer_ratio()
+
+    def hex(self: Any) -> str:
+        return float(_leaving(self, "text")).hex()
 
 
 @extends(LeafNode)

@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.dispatch.protocols import SEQUENCES, store
-from lazyad.graph.handles import ArrayNode, PythonFloat, extends, is_scalar
+from lazyad.dispatch.protocols import ORDINARY, SEQUENCES, store
+from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, PythonNumber, extends, is_scalar
 from lazyad.graph.record import Binary, apply, binary_method
+from lazyad.graph.subgraphs import AS_NUMBER
 from lazyad.graph.variables import LeafNode
 from lazyad.ops.aliasing import View
 from lazyad.ops.declare import UFUNCS
 from lazyad.ops.joining import as_array
+from lazyad.ops.labelled import labelled_rules
 from lazyad.ops.products import sparse_product
-from lazyad.ops.python_floats import ARITHMETIC
+from lazyad.ops.python_numbers import ARITHMETIC, OtherTypeError
 from lazyad.ops.structured import Matrices
 from lazyad.ops.subscripts import assign, subscript
 
@@ -25,7 +27,7 @@ _COMMONEST: dict[Any, Binary] = {
     np.divide: truediv,
 }
 _COMMONEST |= {np.power: np.power, np.matmul: np.matmul}
-_PYTHON_REALS = frozenset({PythonFloat, float, int, bool})
+_PYTHON_NUMBERS = frozenset({*NUMBER_CLASSES, *NUMBER_CLASSES.values()})
 _ARITHMETIC = {
     "add": np.add,
     "sub": np.subtract,
@@ -52,14 +54,43 @@ _COMPARISONS = {
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 
 
+def defers_to(other: Any, is_scalar: bool) -> bool:
+    """Tell whether NumPy would leave an operation to the reflected method of its other operand."""
+    kind = type(other)
+    if hasattr(kind, "__array_ufunc__"):
+        return kind.__array_ufunc__ is None
+    if getattr(kind, "__array_priority__", 0) > 0:
+        return True
+    # A scalar hands itself to an object that is no array, as a Python number does.
+    is_data = isinstance(other, int | float | complex | np.generic)
+    return is_scalar and not (is_data or hasattr(kind, "__array__") or hasattr(kind, "__len__"))
+
+
+def _with_other_type(ufunc: Any, self: Any, other: Any, is_reflected: bool) -> Any:
+    if type(other) in SEQUENCES:
+        if ufunc is np.multiply and self.dtype.kind in "biu" and is_scalar(self.node):
+            return other * int(self)
+        other = as_array(other)
+    operands = (other, self) if is_reflected else (self, other)
+    if (rules := labelled_rules[type(other)]) is not None:
+        return rules.apply(ufunc, operands, {})
+    if not is_reflected and defers_to(other, is_scalar(self.node)):
+        return NotImplemented
+    return apply(UFUNCS[ufunc], operands)
+
+
 def _binary(ufunc: Any) -> tuple[Binary, Binary]:
     operator = UFUNCS[ufunc]
 
     def left(self: Any, other: Any) -> Any:
-        return apply(operator, (self, as_array(other) if type(other) in SEQUENCES else other))
+        if type(other) in ORDINARY:
+            return apply(operator, (self, other))
+        return _with_other_type(ufunc, self, other, False)
 
     def right(self: Any, other: Any) -> Any:
-        return apply(operator, (as_array(other) if type(other) in SEQUENCES else other, self))
+        if type(other) in ORDINARY:
+            return apply(operator, (other, self))
+        return _with_other_type(ufunc, self, other, True)
 
     if ufunc not in _COMMONEST:
         return left, right
@@ -71,10 +102,12 @@ def _binary(ufunc: Any) -> tuple[Binary, Binary]:
 
 def _in_place(name: str, ufunc: Any) -> Binary:
     def update(self: Any, other: Any) -> Any:
-        result = getattr(self, name)(other)
         if not isinstance(self, View | LeafNode) and is_scalar(self.node):
-            return result
-        return store(ufunc, result, self)
+            return getattr(self, name)(other)
+        if (rules := labelled_rules[type(other)]) is not None:
+            return rules.apply(ufunc, (self, other), {"out": (self,)})
+        result = getattr(self, name)(other)
+        return result if result is NotImplemented else store(ufunc, result, self)
 
     return update
 
@@ -86,11 +119,31 @@ def _comparison(ufunc: Any) -> Binary:
     )
 
 
-def _between_floats(ufunc: Any) -> tuple[Binary, Binary]:
+def _number_comparison(ufunc: Any) -> Binary:
+    compare = _comparison(ufunc)
+
+    def between_numbers(a: Any, b: Any) -> Any:
+        if type(b) in _PYTHON_NUMBERS:
+            return apply(AS_NUMBER, (compare(a, b),))
+        return NotImplemented if type(b) in SEQUENCES else compare(a, b)
+
+    return between_numbers
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    try:
+        return apply(ARITHMETIC[np.power], (base, exponent))
+    except OtherTypeError:
+        is_whole = all(np.result_type(x).kind != "f" for x in (base, exponent))
+        return (base * (1.0 if is_whole else 1 + 0j)) ** exponent
+
+
+def _between_numbers(ufunc: Any) -> tuple[Binary, Binary]:
     operator, (left, right) = ARITHMETIC[ufunc], _binary(ufunc)
+    compute = _power if ufunc is np.power else lambda a, b: apply(operator, (a, b))
     return (
-        lambda a, b: apply(operator, (a, b)) if type(b) in _PYTHON_REALS else left(a, b),
-        lambda b, a: apply(operator, (a, b)) if type(a) in _PYTHON_REALS else right(b, a),
+        lambda a, b: compute(a, b) if type(b) in _PYTHON_NUMBERS else left(a, b),
+        lambda b, a: compute(a, b) if type(a) in _PYTHON_NUMBERS else right(b, a),
     )
 
 
@@ -118,14 +171,16 @@ for _name, _ufunc in _ARITHMETIC.items():
     _define(ArrayNode, _name, _binary(_ufunc))
     setattr(ArrayNode, f"__i{_name}__", _in_place(f"__{_name}__", _ufunc))
     if _ufunc in ARITHMETIC:
-        _define(PythonFloat, _name, _between_floats(_ufunc))
+        _define(PythonNumber, _name, _between_numbers(_ufunc))
 ArrayNode.__matmul__ = _or_sparse(ArrayNode.__matmul__)  # type: ignore[method-assign]
 for _name, _ufunc in _COMPARISONS.items():
     setattr(ArrayNode, f"__{_name}__", _comparison(_ufunc))
+    setattr(PythonNumber, f"__{_name}__", _number_comparison(_ufunc))
 for _name, _ufunc in _UNARY.items():
     setattr(ArrayNode, f"__{_name}__", _unary(UFUNCS[_ufunc]))
     if _ufunc in ARITHMETIC:
-        setattr(PythonFloat, f"__{_name}__", _unary(ARITHMETIC[_ufunc]))
+        setattr(PythonNumber, f"__{_name}__", _unary(ARITHMETIC[_ufunc]))
+PythonNumber.__invert__ = lambda self: -self - 1  # type: ignore[method-assign]
 
 
 @extends(ArrayNode)

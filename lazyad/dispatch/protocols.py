@@ -12,7 +12,7 @@ import numpy as np
 from lazyad.errors import EmptyNodeError
 from lazyad.graph.arrays import stand_in
 from lazyad.graph.devices import not_on_host
-from lazyad.graph.handles import ArrayNode, CachedNode, UnknownShapeError, extends
+from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, CachedNode, UnknownShapeError, extends
 from lazyad.graph.ledger import placeholder_sources
 from lazyad.graph.operators import Broadcasted, Method
 from lazyad.graph.record import apply, read, unpack
@@ -31,11 +31,16 @@ from lazyad.ops.gradient_free import (
     with_arrays,
 )
 from lazyad.ops.joining import as_array
+from lazyad.ops.labelled import rules_among
 from lazyad.ops.reductions import FOLDS
 from lazyad.ops.refusals import reason_for_refusing
 from lazyad.ops.selection import as_operand
 
 SEQUENCES = frozenset({list, tuple})
+#: The commonest operands, which need no conversion and have no say in an operation.
+ORDINARY = frozenset(
+    {CachedNode, View, np.ndarray, np.float64, *NUMBER_CLASSES, *NUMBER_CLASSES.values()}
+)
 _ARRAYS = frozenset({CachedNode, View})
 _WRITERS = frozenset({np.copyto, np.put, np.put_along_axis, np.putmask, np.place, np.fill_diagonal})
 
@@ -51,6 +56,8 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     """Run a NumPy function that has a node among its arguments."""
     if placeholder_sources.bits and has_open_node((args, kwargs)):
         return _on_open_nodes(function, args, kwargs)
+    if (rules := rules_among(args)) or (kwargs and (rules := rules_among(kwargs.values()))):
+        return rules.apply(function, tuple(args), dict(kwargs))
     if "out" in kwargs:
         rest = {key: value for key, value in kwargs.items() if key != "out"}
         return _with_out(partial(call_function, function), function, args, rest, kwargs["out"])
@@ -180,6 +187,8 @@ def load_scipy_ufuncs() -> None:
 
 
 def call_ufunc(ufunc: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if rules := rules_among(inputs):
+        return rules.apply(ufunc, tuple(inputs), dict(kwargs))
     if ufunc not in UFUNCS:
         load_scipy_ufuncs()
     options = dict(kwargs)
@@ -209,13 +218,15 @@ def call_ufunc(ufunc: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         what = f"{_full_name(ufunc)} with the keyword {', '.join(options)}"
         return _without_rule(ufunc, what, inputs, kwargs)
     operator = UFUNCS.get(ufunc) or (Method if ufunc.signature else Broadcasted)(ufunc)
-    return unpack(apply(operator, operands))
+    return unpack((operator.pattern or apply)(operator, operands))
 
 
 def _call_ufunc_method(
     ufunc: Any, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     function = getattr(ufunc, method)
+    if rules := rules_among(inputs):
+        return rules.apply(function, tuple(inputs), dict(kwargs))
     if placeholder_sources.bits and method != "at" and has_open_node((inputs, kwargs)):
         return deferred(function, inputs, kwargs)
     if "out" in kwargs:
@@ -246,8 +257,8 @@ class _Protocols:
         if (
             operator is None
             or kwargs
-            or type(inputs[0]) in SEQUENCES
-            or type(inputs[-1]) in SEQUENCES
+            or type(inputs[0]) not in ORDINARY
+            or type(inputs[-1]) not in ORDINARY
         ):
             return call_ufunc(ufunc, inputs, kwargs)
         return (operator.pattern or apply)(operator, inputs)

@@ -17,7 +17,7 @@ from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import UFUNCS, unsupported
 from lazyad.ops.gradient_free import arrays_in, carries_gradient
 from lazyad.ops.joining import as_array, holds_node
-from lazyad.ops.python_floats import MATH
+from lazyad.ops.python_numbers import MATH
 
 Function = Callable[..., Any]
 _CONSTRUCTORS = (

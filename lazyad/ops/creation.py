@@ -6,7 +6,7 @@ import numpy as np
 
 from lazyad.graph.arrays import Shape, stand_in
 from lazyad.graph.devices import OnDevice
-from lazyad.graph.handles import ArrayNode, PythonFloat, wrap
+from lazyad.graph.handles import ArrayNode, PythonNumber, wrap
 from lazyad.graph.nodes import leaf
 from lazyad.ops.aliasing import base_of, layout_of
 from lazyad.ops.declare import arr, implements, sample
@@ -97,8 +97,8 @@ def linspace(
 
 
 def _typed(value: Any) -> Any:
-    if type(value) is PythonFloat:
-        return 0.0
+    if isinstance(value, PythonNumber):
+        return value.dtype.type(0).item()
     return stand_in(value.shape, value.dtype) if isinstance(value, ArrayNode) else value
 
 

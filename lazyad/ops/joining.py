@@ -9,10 +9,11 @@ from numpy import generic, ndarray
 from numpy.lib.array_utils import normalize_axis_index
 
 from lazyad.graph.arrays import as_numeric
-from lazyad.graph.handles import ArrayNode, CachedNode, PythonFloat, as_constant
+from lazyad.graph.handles import ArrayNode, CachedNode, PythonNumber, as_constant
 from lazyad.graph.record import call
 from lazyad.ops.arithmetic import ASTYPE, cast
 from lazyad.ops.declare import arr, by_running, implements, primitive, sample
+from lazyad.ops.labelled import labelled_rules
 from lazyad.ops.views import along
 
 _SEQUENCES = list, tuple
@@ -66,11 +67,13 @@ def holds_node(data: Any) -> bool:
 def as_array(data: Any) -> Any:
     """Do what np.asarray does, but return a node if there is one in `data`."""
     if isinstance(data, ArrayNode):
-        return call(ASTYPE, data, dtype=data.dtype) if type(data) is PythonFloat else data
+        return call(ASTYPE, data, dtype=data.dtype) if isinstance(data, PythonNumber) else data
     if type(data) is ndarray:
         return as_numeric(data, copy=False)
     if not holds_node(data):
-        return as_constant(data)
+        rules = labelled_rules[type(data)]
+        data = data if rules is None else rules.unwrapped(data)
+        return data if isinstance(data, ArrayNode) else as_constant(data)
     parts = [part if isinstance(part, _STACKABLE) else as_array(part) for part in data]
     joined = call(STACK, *parts, axis=0)
     return joined if len(joined.shape) == 1 else np.copy(joined, order="C")
