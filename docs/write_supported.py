@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 import scipy.special
 
-from lazyad.dispatch import libraries
+from lazyad.frontend.origins import load_rules
 from lazyad.ops import distributions, refusals
 from lazyad.ops.declare import INTERCEPTS, UFUNCS
 
@@ -33,7 +33,7 @@ def supported():
     modules["numpy.lib.stride_tricks"] = np.lib.stride_tricks
     on_demand = [*(getattr(np.polynomial, name) for name in SERIES), scipy.special, scipy.linalg]
     for module in on_demand:
-        libraries.stand_ins(module.__name__)
+        load_rules(module.__name__)
         modules[module.__name__] = module
     declared = {id(function) for function in (*INTERCEPTS, *UFUNCS)}
     groups = {

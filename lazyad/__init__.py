@@ -5,7 +5,6 @@ from types import ModuleType
 
 # Importing devices, dispatch and ops gives nodes their behaviour.
 from lazyad import batched, devices, dispatch, nn, ops, random  # noqa: F401
-from lazyad.dispatch.scope import trace
 from lazyad.errors import (
     ConversionError,
     DeviceError,
@@ -15,10 +14,12 @@ from lazyad.errors import (
     LazyadError,
     MissingRuleError,
     NonFiniteError,
+    SolverError,
     UncompiledWarning,
     UnsupportedError,
 )
 from lazyad.extending import arg, args, gradient, kwargs, operator, register, stop_gradient
+from lazyad.frontend import trace
 from lazyad.graph.arrays import AbstractNode
 from lazyad.graph.debugging import debug_nans
 from lazyad.graph.handles import CachedNode
@@ -57,6 +58,7 @@ __all__ = [
     "NonFiniteError",
     "Operator",
     "Parameter",
+    "SolverError",
     "UncompiledWarning",
     "UnsupportedError",
     "Variable",
@@ -103,6 +105,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("dask", "numpy", "optimize"):  # these load other libraries
+    if name not in ("dask", "implicit", "numpy", "optimize"):  # these load other libraries
         raise AttributeError(f"module 'lazyad' has no attribute {name!r}")
     return importlib.import_module(f"lazyad.{name}")

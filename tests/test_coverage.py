@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 from numpy.testing import overrides
 
-from lazyad.dispatch import libraries
 from lazyad.ops.declare import INTERCEPTS, UFUNCS
 from lazyad.ops.refusals import reason_for_refusing
 
@@ -14,7 +13,6 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def test_every_overridable_function_is_supported_or_refused_with_a_reason():
-    libraries.stand_ins("numpy.polynomial.polynomial")
     functions = overrides.get_overridable_numpy_array_functions()
     missing = [f for f in functions if f not in INTERCEPTS and not reason_for_refusing(f)]
     assert not sorted(f"{f.__module__}.{f.__name__}" for f in missing)

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.spatial
 import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -151,11 +152,10 @@ def test_no_silent_exit_outside_a_scope(leave):
     assert not PLAIN.any()
 
 
-@pytest.mark.parametrize("leave", EXITS)
+@pytest.mark.parametrize("leave", [np.random.default_rng(0).normal, scipy.spatial.cKDTree])
 def test_no_silent_exit_inside_a_scope(leave):
-    with pytest.raises(la.ConversionError, match=r"test_errors\.py:\d+"):
-        la.grad(leave)(X)
-    assert not PLAIN.any()
+    with pytest.raises(la.LazyadError, match=r"test_errors\.py:\d+"):
+        la.grad(lambda x: leave(x[None]))(X)
 
 
 def test_a_node_exports_no_buffer_but_has_deliberate_exits():

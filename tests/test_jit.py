@@ -5,9 +5,9 @@ import itertools
 import random
 import statistics
 import sys
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -226,7 +226,7 @@ def test_changes_to_an_argument_container_are_made():
 
 
 def test_a_function_that_never_settles_gives_up_and_stays_right():
-    step = la.jit(lambda x: x * float(x))
+    step = la.jit(lambda x: x * float(str(x)))
     with pytest.warns(la.UncompiledWarning, match="never settles") as caught:
         for x in np.arange(50.0):
             assert step(x) == x * x
@@ -286,15 +286,16 @@ def test_many_threads_call_one_function(size):
 
 
 def test_another_threads_draws_are_not_taken_for_the_functions():
-    ask, wait = SimpleQueue(), SimpleQueue()
+    ask, wait = threading.Lock(), threading.Lock()
+    ask.acquire(), wait.acquire()
 
     def waits(x):
-        ask.put(None)
-        wait.get()
+        ask.release()
+        wait.acquire()
         return 2 * x
 
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(lambda: wait.put((ask.get(), random.random())))
+        pool.submit(lambda: (ask.acquire(), random.random(), wait.release()))
         step = la.jit(waits)
         assert step(1.0) == 2 and len(versions(step)) == 1
         for draws in (

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "lazyad"
-LAYERS = """errors graph ops devices dispatch frontend compiler extending replay transforms
+LAYERS = """errors graph ops devices dispatch compiler extending replay frontend transforms
 placeholders library models numpy batched nn random inspecting dask optimize implicit scipy labelled
 __init__"""
 

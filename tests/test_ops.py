@@ -5,21 +5,21 @@ import zlib
 
 import numpy as np
 import pytest
-import scipy.linalg
-import scipy.special
 from helpers import is_compiled
 
 import lazyad as la
-from lazyad.dispatch import libraries
+from lazyad.frontend import scoped
+from lazyad.frontend.origins import load_rules
 from lazyad.graph.trees import flatten
 from lazyad.ops.declare import INTERCEPTS, SAMPLES, UFUNCS, Draw
 
-# These functions reach a node only through the stand-ins that a scope provides.
-LIBRARIES = scipy.linalg, scipy.special, np.polynomial.polynomial, np.polynomial.chebyshev
+for module in "scipy.linalg", "scipy.special":
+    load_rules(module)
+# These functions reach a node only in a scope.
 STAND_INS = {
-    stand_in._lazyad_original: stand_in
-    for module in LIBRARIES
-    for stand_in in libraries.stand_ins(module.__name__)[module].values()
+    function: scoped(function, prunes=False)
+    for function in INTERCEPTS
+    if (getattr(function, "__module__", None) or "").startswith("scipy")
 }
 RANGES = {
     "positive": (0.3, 2.5),
@@ -31,7 +31,6 @@ RANGES = {
 CASES = [
     pytest.param(function, sample, id=f"{function.__name__}-{k}")
     for function, samples in SAMPLES.items()
-    if function in STAND_INS or "polynomial." not in (getattr(function, "__module__", None) or "")
     for k, sample in enumerate(samples)
 ]
 every_sample = pytest.mark.parametrize(("function", "sample"), CASES)

@@ -96,21 +96,26 @@ def test_math_raises_as_python_does_also_on_a_replay():
 
 def test_everything_is_restored_after_an_error():
     with pytest.raises(KeyError), la.trace(), la.trace():
-        assert zeros is not ORIGINALS[0]
+        assert isinstance(zeros(2), la.CachedNode)
         raise KeyError
     assert current() == ORIGINALS
-    assert type(np) is type(math) is ModuleType
+    assert type(np) is type(math) is ModuleType and type(zeros(2)) is np.ndarray
 
 
-def test_other_threads_and_libraries_see_numpy_unchanged():
-    seen = []
+def test_code_that_the_function_does_not_call_sees_numpy_unchanged():
+    seen, asked, answered = [], threading.Event(), threading.Event()
+
+    def bystander():
+        asked.wait()
+        seen.extend([np.zeros(2), zeros(2), *current()])
+        answered.set()
+
+    threading.Thread(target=bystander).start()
     with la.trace():
-        thread = threading.Thread(target=lambda: seen.extend([np.zeros(2), zeros(2), np.zeros]))
-        thread.start()
-        thread.join()
-        seen += [scipy.linalg.toeplitz([1.0, 2.0]), np.random.default_rng(0).normal(size=2)]
-    assert seen.pop(2) is ORIGINALS[0]
-    assert {type(item) for item in seen} == {np.ndarray}
+        asked.set()
+        answered.wait()
+    assert tuple(seen[2:]) == ORIGINALS
+    assert {type(item) for item in seen[:2]} == {np.ndarray}
 
 
 def test_type_tests_and_identity_keep_their_answers():
@@ -151,10 +156,13 @@ def test_any_numpy_function_works_and_replays_where_no_gradient_flows():
         )
 
 
-@pytest.mark.filterwarnings("ignore:you are shuffling")
-def test_shuffling_rows_in_place_is_refused():
-    with la.trace(), pytest.raises(la.UnsupportedError, match="permutation"):
-        np.random.default_rng(0).shuffle(np.eye(9))
+def test_compiled_code_may_change_a_constant_in_place():
+    expected = np.eye(9)
+    np.random.default_rng(0).shuffle(expected)
+    with la.trace():
+        rows = np.eye(9)
+        np.random.default_rng(0).shuffle(rows)
+    assert_allclose(rows.value, expected)
 
 
 def test_every_entry_point_reaches_the_imports_of_a_script_that_is_no_module():

@@ -16,7 +16,7 @@ import numpy as np
 
 from lazyad.dask.blocks import Blocks, in_place_of_cut
 from lazyad.dask.splitting import DoesNotSplitError, NotFollowedError, Split, does_not_split
-from lazyad.dispatch.scope import around
+from lazyad.frontend import scoped
 from lazyad.graph.subgraphs import Form
 from lazyad.graph.trees import flatten, tree_map, unflatten
 from lazyad.replay.graphs import value
@@ -40,15 +40,15 @@ class _Loss:
 
     def split(self, params: Any, args: Sequence[Any]) -> Split:
         def on_whole(*arrays: Any) -> Any:
-            with around(self.function, prunes=False):
-                return self.function(params, *in_place_of_cut(args, self.is_cut, arrays))
+            return scoped(self.function, prunes=False)(
+                params, *in_place_of_cut(args, self.is_cut, arrays)
+            )
 
         cut = compress(args, self.is_cut)
         return Split(on_whole, [Form((self.rows, *a.shape[1:]), a.dtype) for a in cut])
 
     def on_block(self, params: Any, start: Any, *args: Any) -> Any:
-        with around(self.function):
-            return self.function(params, *args)
+        return scoped(self.function)(params, *args)
 
     def share(self, params: Any, start: Any, *args: Any) -> Any:
         """Give the loss as if every block were like this one, over the number of blocks."""

@@ -1,16 +1,18 @@
 """The ways in which a value leaves the graph. None of them loses a gradient silently."""
 
+import threading
 from typing import Any
 
 import numpy as np
 
 from lazyad.errors import ConversionError, located
 from lazyad.graph import leaves
-from lazyad.graph.arrays import detached, read_only, type_name
+from lazyad.graph.arrays import detached, read_only, same_bits, type_name
 from lazyad.graph.cache import cached_output, may_be_stale, refresh, state_of
 from lazyad.graph.devices import not_on_host, on_host
-from lazyad.graph.handles import ArrayNode, PythonFloat, PythonNumber, extends, is_scalar
-from lazyad.graph.ledger import ledger
+from lazyad.graph.handles import ArrayNode, PythonNumber, extends, is_scalar
+from lazyad.graph.ledger import VARIABLES, ledger
+from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Method
 from lazyad.graph.record import apply, read
 from lazyad.graph.state import local
@@ -20,6 +22,26 @@ from lazyad.ops.python_numbers import python_number
 
 _ALL, _ROUND = Method(np.all), Method(round)
 _ROUND.differentiable = False
+#: By comparison: the answer, over a whole array, that means that its operands are equal.
+_SAME = {"equal": True, "not_equal": False, "array_equal": True}
+_OUTSIDE = (
+    "To keep it, use NumPy's functions on the node, and make arrays that hold nodes with\n"
+    "np.zeros_like(node) or np.stack, or work inside a transform or lazyad.trace().\n"
+    "To drop it on purpose, use .value or lazyad.stop_gradient."
+)
+_IN_A_SCOPE = (
+    "The node has reached code that lazyad cannot follow, such as compiled code. Write that step\n"
+    "with NumPy, or give it a rule with lazyad.register. To drop the gradient on purpose, use\n"
+    "lazyad.stop_gradient."
+)
+
+
+class _Decisions(threading.local):
+    #: How often this thread has branched on a comparison of values that carry gradients.
+    count = 0
+
+
+decisions = _Decisions()
 
 
 def _leaving(array: ArrayNode, target: str, *, outside_too: bool = False) -> Any:
@@ -28,9 +50,7 @@ def _leaving(array: ArrayNode, target: str, *, outside_too: bool = False) -> Any
             located(
                 f"turning this {type_name(array.shape, array.dtype)} node into {target} would "
                 "lose its gradient",
-                "To keep it, use NumPy's functions on the node, and make arrays that hold nodes\n"
-                "with np.zeros_like(node) or np.stack, or inside the transformed function or\n"
-                "lazyad.trace(). To drop it on purpose, use .value or lazyad.stop_gradient.",
+                _IN_A_SCOPE if local.state.scope else _OUTSIDE,
             )
         )
     return read(array, outside_too=outside_too)
@@ -43,7 +63,31 @@ def _whole_number(array: Any, rounding: Any) -> int:
 
 
 def _is_traced(array: ArrayNode) -> bool:
-    return bool(local.state.scope and array.node.sources & ledger.live)
+    # A thread that a library has started has no scope, but may be handed a transform's nodes.
+    node = array.node
+    return bool((node.sources if local.state.scope else node.active & ~VARIABLES) & ledger.live)
+
+
+def _compared(node: Node) -> list[Node]:
+    """List the operands of the comparison behind a truth value."""
+    while len(node.inputs) == 1 and node.inputs[0].dtype in (bool, [bool]):
+        node = node.inputs[0]
+    return [node, *node.inputs]
+
+
+def _refuse_memo(a: Node, b: Node) -> None:
+    """Raise if an argument that is being differentiated has been found equal to a stored array."""
+    for given, stored in (a, b), (b, a):
+        is_input = given.source is not None and given.active & ~VARIABLES & ledger.live
+        is_stored = given.shape == stored.shape != () and not stored.sources & ledger.live
+        if is_input and is_stored and same_bits(cached_output(given), cached_output(stored)):
+            raise ConversionError(
+                located(
+                    "the function finds its argument equal to a stored array, as a cache does, "
+                    "and a stored result would have no gradient",
+                    "Clear or bypass that cache while you differentiate.",
+                )
+            )
 
 
 def _shown(array: ArrayNode) -> Any:
@@ -71,7 +115,13 @@ class _Exits:
             refresh(self.node)  # raises, naming the placeholder
         if self.size != 1:
             return bool(np.empty(self.size))  # raises NumPy's own error
-        return bool(read(self if self.dtype == bool else self != 0, outside_too=True))
+        truth = bool(read(self if self.dtype == bool else self != 0, outside_too=True))
+        test, *operands = _compared(self.node)
+        if any(node.active & ledger.live for node in operands):
+            decisions.count += 1
+            if len(operands) == 2 and _SAME.get(test.operator.name) is truth:
+                _refuse_memo(*operands)
+        return truth
 
     def __index__(self: Any) -> int:
         if self.shape or self.dtype.kind not in "iu":
@@ -129,7 +179,8 @@ class _Exits:
 
     def __hash__(self: Any) -> int:
         if local.state.scope and is_scalar(self.node):
-            return hash(read(self))
+            # A dict would take it for its value, and might hand back a result with no gradient.
+            return hash(_leaving(self, "a key of a dict, a set or a cache"))
         return id(self) >> 4
 
     def __format__(self: Any, spec: str) -> str:
@@ -158,7 +209,7 @@ class _Exits:
         return f"{kind}({', '.join(filter(None, [*details, state]))})"
 
 
-@extends(PythonFloat)
+@extends(ArrayNode)
 class _FloatMethods:
     def is_integer(self: Any) -> Any:
         return python_number(np.isfinite(self) & (np.floor(self) == self))

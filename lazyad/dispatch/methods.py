@@ -151,9 +151,6 @@ class _Methods:
         return self.copy("K")
 
     def __deepcopy__(self: Any, memo: Any) -> Any:
-        if isinstance(self, LeafNode):
-            kind, args = self.__reduce__()
-            return kind(*args)
         return self.copy("K")
 
 

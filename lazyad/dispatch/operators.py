@@ -8,15 +8,18 @@ import numpy as np
 
 from lazyad.dispatch.protocols import ORDINARY, SEQUENCES, store
 from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, PythonNumber, extends, is_scalar
+from lazyad.graph.operators import Operator
 from lazyad.graph.record import Binary, apply, binary_method
 from lazyad.graph.subgraphs import AS_NUMBER
 from lazyad.graph.variables import LeafNode
 from lazyad.ops.aliasing import View
+from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import UFUNCS
 from lazyad.ops.joining import as_array
 from lazyad.ops.labelled import labelled_rules
 from lazyad.ops.products import sparse_product
-from lazyad.ops.python_numbers import ARITHMETIC, OtherTypeError
+from lazyad.ops.python_numbers import ARITHMETIC, OtherTypeError, python_number
+from lazyad.ops.squares import is_magnitude
 from lazyad.ops.structured import Matrices
 from lazyad.ops.subscripts import assign, subscript
 
@@ -59,11 +62,12 @@ def defers_to(other: Any, is_scalar: bool) -> bool:
     kind = type(other)
     if hasattr(kind, "__array_ufunc__"):
         return kind.__array_ufunc__ is None
-    if getattr(kind, "__array_priority__", 0) > 0:
+    if isinstance(other, int | float | complex | np.generic):
+        return False
+    if getattr(other, "__array_priority__", 0) > 0:
         return True
     # A scalar hands itself to an object that is no array, as a Python number does.
-    is_data = isinstance(other, int | float | complex | np.generic)
-    return is_scalar and not (is_data or hasattr(kind, "__array__") or hasattr(kind, "__len__"))
+    return is_scalar and not (hasattr(kind, "__array__") or hasattr(kind, "__len__"))
 
 
 def _with_other_type(ufunc: Any, self: Any, other: Any, is_reflected: bool) -> Any:
@@ -95,9 +99,21 @@ def _binary(ufunc: Any) -> tuple[Binary, Binary]:
     if ufunc not in _COMMONEST:
         return left, right
     on_scalar = _COMMONEST[ufunc]
-    return binary_method(operator, on_scalar, left, False), binary_method(
-        operator, on_scalar, right, True
-    )
+    quick = binary_method(operator, on_scalar, left, False)
+    return _or_square(operator, quick), binary_method(operator, on_scalar, right, True)
+
+
+def _or_square(operator: Operator, method: Binary) -> Binary:
+    """Let an operator's pattern see `x * x` and `x ** 2`, where `x` may be a magnitude."""
+
+    def product(a: Any, b: Any) -> Any:
+        return operator.pattern(operator, (a, b)) if a is b else method(a, b)  # type: ignore[misc]
+
+    def power(a: Any, b: Any) -> Any:
+        is_candidate = type(b) in (int, float) and is_magnitude(a.node)
+        return operator.pattern(operator, (a, b)) if is_candidate else method(a, b)  # type: ignore[misc]
+
+    return {np.multiply: product, np.power: power}.get(operator.function, method)  # type: ignore[call-overload,no-any-return]
 
 
 def _in_place(name: str, ufunc: Any) -> Binary:
@@ -130,17 +146,23 @@ def _number_comparison(ufunc: Any) -> Binary:
     return between_numbers
 
 
+_POWER = ARITHMETIC[np.power]
+
+
 def _power(base: Any, exponent: Any) -> Any:
     try:
-        return apply(ARITHMETIC[np.power], (base, exponent))
+        return (_POWER.pattern or apply)(_POWER, (base, exponent))
     except OtherTypeError:
-        is_whole = all(np.result_type(x).kind != "f" for x in (base, exponent))
-        return (base * (1.0 if is_whole else 1 + 0j)) ** exponent
+        if all(np.result_type(x).kind != "f" for x in (base, exponent)):
+            return (base * 1.0) ** exponent
+        return python_number(np.power(cast(base, complex), exponent))
 
 
 def _between_numbers(ufunc: Any) -> tuple[Binary, Binary]:
     operator, (left, right) = ARITHMETIC[ufunc], _binary(ufunc)
-    compute = _power if ufunc is np.power else lambda a, b: apply(operator, (a, b))
+    compute = (
+        _power if ufunc is np.power else lambda a, b: (operator.pattern or apply)(operator, (a, b))
+    )
     return (
         lambda a, b: compute(a, b) if type(b) in _PYTHON_NUMBERS else left(a, b),
         lambda b, a: compute(a, b) if type(a) in _PYTHON_NUMBERS else right(b, a),

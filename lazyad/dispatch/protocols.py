@@ -42,7 +42,7 @@ ORDINARY = frozenset(
     {CachedNode, View, np.ndarray, np.float64, *NUMBER_CLASSES, *NUMBER_CLASSES.values()}
 )
 _ARRAYS = frozenset({CachedNode, View})
-_WRITERS = frozenset({np.copyto, np.put, np.put_along_axis, np.putmask, np.place, np.fill_diagonal})
+WRITERS = frozenset({np.copyto, np.put, np.put_along_axis, np.putmask, np.place, np.fill_diagonal})
 
 
 def _full_name(function: Any) -> str:
@@ -61,7 +61,7 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     if "out" in kwargs:
         rest = {key: value for key, value in kwargs.items() if key != "out"}
         return _with_out(partial(call_function, function), function, args, rest, kwargs["out"])
-    if function in _WRITERS and args and not isinstance(args[0], ArrayNode):
+    if function in WRITERS and args and not isinstance(args[0], ArrayNode):
         return _into_plain_array(function, args, kwargs)
     if function not in INTERCEPTS:
         reason = reason_for_refusing(function)
@@ -77,7 +77,7 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 def _on_open_nodes(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if "out" in kwargs or function in _WRITERS:
+    if "out" in kwargs or function in WRITERS:
         raise no_open_writes()
     if function in (np.shape, np.size):
         trials = args[0].node.open.trials
@@ -182,8 +182,8 @@ def store(ufunc: Any, result: Any, out: Any, where: Any = True, casting: Any = "
 
 
 def load_scipy_ufuncs() -> None:
-    if "scipy.special" in sys.modules and "lazyad.ops.special" not in sys.modules:
-        importlib.import_module("lazyad.ops.special")
+    if "scipy.special" in sys.modules and "lazyad.scipy.special" not in sys.modules:
+        importlib.import_module("lazyad.scipy.special")
 
 
 def call_ufunc(ufunc: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -7,45 +7,80 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.dispatch.rehosting import Ufunc
-from lazyad.dispatch.stand_ins import AT_CALLS, FOR_USERS, as_buffer, with_lists
+from lazyad.dispatch.stand_ins import CONSTRUCTORS, as_buffer, as_new_buffer, joined
+from lazyad.frontend import routed
+from lazyad.frontend.lookalikes import plain_type
 from lazyad.graph.handles import ArrayNode
-from lazyad.graph.state import Scope, local, modes
+from lazyad.graph.state import local
 from lazyad.ops.aliasing import freeze
 from lazyad.ops.declare import INTERCEPTS
 from lazyad.ops.joining import holds_node
 
 
-def _in_scope(function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
-    def construct(*args: Any, **kwargs: Any) -> Any:
-        with modes(scope=local.state.scope or Scope()):
-            result = function(*args, **kwargs)
-        if isinstance(result, ArrayNode) and not result.node.sources:
-            result.node.keeps_node = True
-        return result
+def _lasting(result: Any) -> Any:
+    """Let a new constant stay a node, whatever is computed from it."""
+    if isinstance(result, ArrayNode) and not result.node.sources:
+        result.node.keeps_node = True
+    return result
 
-    return construct
+
+def with_reach(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that finds nodes wherever it would in a scope."""
+    constructs = function in CONSTRUCTORS
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = routed(function)(*args, **kwargs)
+        if constructs or local.state.scope:
+            result = as_new_buffer(function, result, (*args, *kwargs.values()))
+        return _lasting(result) if constructs else result
+
+    return call if isinstance(function, type) else wraps(function)(call)
+
+
+class _Ufunc:
+    def __init__(self, ufunc: Any) -> None:
+        self._lazyad_original, self._call = ufunc, with_reach(ufunc)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lazyad_original, name)
 
 
 def _asarray(data: Any, /, dtype: Any = None, order: Any = None, **options: Any) -> Any:
     """The array API asks for an array of this namespace, whatever is given."""
     if holds_node(data):
-        return FOR_USERS[np]["asarray"](data, dtype, order, **options)
+        return _lasting(routed(np.asarray)(data, dtype, order, **options))
     array = np.asarray(data, dtype, order, **options)
     is_shared = isinstance(data, np.ndarray) and np.may_share_memory(array, data)
     result = as_buffer(np.array(array))
     if is_shared:
         freeze(result)  # a write would not reach `data`
-    return result
+    return _lasting(result)
 
 
 class _Joiner:
-    def __init__(self, stand_in: Any) -> None:
-        self._join = _in_scope(stand_in.__getitem__)
+    def __init__(self, original: Any) -> None:
+        self._original = original
 
     def __getitem__(self, key: Any) -> Any:
-        return self._join(key)
+        return _lasting(as_buffer(joined(self._original, key)))
+
+
+class _NdarrayType(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return cls.__subclasscheck__(plain_type(value))
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, np.ndarray)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return with_reach(np.ndarray)(*args, **kwargs)
+
+
+class ndarray(metaclass=_NdarrayType):
+    """np.ndarray, of which a node that stands for one is an instance too."""
 
 
 def _finfo(kind: Any) -> Any:
@@ -56,8 +91,13 @@ def _iinfo(kind: Any) -> Any:
     return np.iinfo(kind.dtype if isinstance(kind, ArrayNode) else kind)
 
 
-_OWN = {"asarray": _in_scope(_asarray), "finfo": _finfo, "iinfo": _iinfo}
-_OWN |= {name: AT_CALLS[name] for name in ("ndarray", "vectorize")}
+def _vectorize(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+    plain = np.vectorize(*args, **kwargs)
+    return lambda *operands, **options: routed(plain)(*operands, **options)
+
+
+_OWN = {"asarray": _asarray, "finfo": _finfo, "iinfo": _iinfo, "ndarray": ndarray}
+_OWN |= {"vectorize": _vectorize, "r_": _Joiner(np.r_), "c_": _Joiner(np.c_)}
 
 
 def names_of(module: ModuleType) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
@@ -70,12 +110,13 @@ def names_of(module: ModuleType) -> tuple[Callable[[str], Any], Callable[[], lis
         original = getattr(module, name)
         if module is np and name in _OWN:
             return _OWN[name]
-        if (stand_in := FOR_USERS.get(module, {}).get(name)) is not None:
-            return _in_scope(stand_in) if callable(stand_in) else _Joiner(stand_in)
         if isinstance(original, np.ufunc):
-            return Ufunc(original)
-        if callable(original) and original in INTERCEPTS:
-            return wraps(original)(lambda *args, **kwargs: with_lists(original, *args, **kwargs))
-        return original
+            return _Ufunc(original)
+        is_known = callable(original) and (original in INTERCEPTS or original in CONSTRUCTORS)
+        if not (is_known or original is np.isscalar):
+            return original
+        stand_in = with_reach(original)
+        stand_in._lazyad_original = original  # type: ignore[attr-defined]
+        return stand_in
 
     return find, lambda: dir(module)

@@ -1,12 +1,20 @@
 """scipy.special, whose functions here take nodes outside a scope too."""
 
+import importlib
+from functools import cache, wraps
 from typing import Any
 
-from lazyad.dispatch.libraries import stand_ins
+import numpy as np
+
+from lazyad.frontend import routed
+from lazyad.frontend.scopes import run_in_scope
 
 
+@cache
 def __getattr__(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
-    ((module, found),) = stand_ins("scipy.special").items()
-    return found.get(name) or getattr(module, name)
+    found = getattr(importlib.import_module("scipy.special"), name)
+    if not callable(found) or isinstance(found, np.ufunc | type):
+        return found
+    return wraps(found)(lambda *args, **kwargs: run_in_scope(routed, found, args, kwargs))

@@ -140,6 +140,19 @@ def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[
     return view
 
 
+def view_like(base: ArrayNode, model: Any, offset: int) -> View:
+    """Return the view that lies in `base` as the plain view `model` does, `offset` bytes in."""
+    memory = _dense_layout(base).ravel("K")
+    view = View()
+    view.base, view.parent, view.step = base, None, (GETITEM, (), {})  # type: ignore[assignment]
+    view.layout = ndarray(
+        model.shape, model.dtype, memory, offset * bool(model.size), model.strides
+    )
+    view.layout.flags.writeable = model.flags.writeable
+    view.allowed, view.seen = local.state.allowed, None
+    return view
+
+
 def no_open_writes() -> Exception:
     return unsupported("writing downstream of an open size", "Write `a = a + b`, or use np.where.")
 

@@ -94,6 +94,13 @@ MATH = {
     name: _declare(getattr(math, name), getattr(np, name), lambda *_: float)
     for name in _NAMES.split()
 }
+EXACT_SUM = primitive(
+    math.fsum,
+    "numpy",
+    lambda x: ((), x.dtype),
+    lambda g, y, x: np.broadcast_to(g, x.shape),
+    forward=lambda x: np.float64(math.fsum(x)),
+)
 TRUNCATE = _declare(int, np.trunc, lambda _: int)
 
 

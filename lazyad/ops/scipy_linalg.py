@@ -147,7 +147,9 @@ def _lu_rule(grads: Any, outputs: Any, a: Any) -> Any:
     return np.take(permuted, np.argsort(call(ROW_ORDER, pivots)), 0)
 
 
-ROW_ORDER = primitive(row_order, "numpy", lambda pivots: (pivots.shape, np.dtype(np.intp)), can_raise=always)
+ROW_ORDER = primitive(
+    row_order, "numpy", lambda pivots: (pivots.shape, np.dtype(np.intp)), can_raise=always
+)
 LU = primitive(
     linalg.lu_factor,
     "numpy",
@@ -193,7 +195,9 @@ def _expm_rule(g: Any, y: Any, a: Any) -> Any:
     return call(EXPM, np.concatenate(rows, -2))[..., :n, n:] * size
 
 
-EXPM: Operator = primitive(linalg.expm, "stacked", like_first, _expm_rule, reads="a", can_raise=always)
+EXPM: Operator = primitive(
+    linalg.expm, "stacked", like_first, _expm_rule, reads="a", can_raise=always
+)
 implements(linalg.expm, samples=[sample(arr(3, 3)), sample(arr(2, 2, 2))])(
     lambda A: call(EXPM, as_square(A))
 )

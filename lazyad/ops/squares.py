@@ -21,7 +21,7 @@ from lazyad.ops.declare import UFUNCS
 from lazyad.ops.indexing import GETITEM
 from lazyad.ops.kinks import MAGNITUDES, beyond_kink
 from lazyad.ops.markers import marker, moved_alike, passes_gradient, rerouted
-from lazyad.ops.python_floats import ARITHMETIC, MATH
+from lazyad.ops.python_numbers import ARITHMETIC, MATH
 from lazyad.ops.views import BROADCAST, RESHAPE, TRANSPOSE
 
 # How many subscripts and factors may stand between a root and its square.
@@ -93,6 +93,10 @@ def _constant(node: Node) -> Any:
 def _scaled(step: Node, before: Node, array: Any) -> Any:
     other = wrap(step.inputs[step.inputs[0] is before])
     return array * other if step.operator in _PRODUCTS else array / other
+
+
+def is_magnitude(node: Node) -> bool:
+    return node.operator in _ON_THE_WAY and bool(_path(node, _DEPTH))
 
 
 def _square_along(path: Sequence[Node]) -> Any:

@@ -10,6 +10,7 @@ import scipy.optimize
 from array_api_compat import is_dask_array
 from tqdm.auto import tqdm
 
+from lazyad.frontend import routed
 from lazyad.graph.trees import flatten
 from lazyad.optimize.vectors import Layout, flattened, with_arrays
 from lazyad.transforms.grad import grad, value_and_grad
@@ -29,16 +30,18 @@ def _around(function: Function, wrapper: Function, *given: Any) -> Function:
 
 
 def _on_vector(function: Function, layout: Layout, x: Any, *args: Any) -> Any:
-    return function(layout.nested(x), *args)
+    return routed(function)(layout.nested(x), *args)
 
 
 def _as_scalar(loss: Function, *args: Any) -> Any:
-    result = loss(*args)
+    result = routed(loss)(*args)
     return result.reshape(())[()] if np.ndim(result) and np.size(result) == 1 else result
 
 
 def _joined(residuals: Function, *args: Any) -> Any:
-    return np.concatenate([np.ravel(part) for part in flatten(residuals(*args))[0]], dtype=float)
+    return np.concatenate(
+        [np.ravel(part) for part in flatten(routed(residuals)(*args))[0]], dtype=float
+    )
 
 
 def _hessian_times(loss: Function, point: tuple[Any, Any], *args: Any) -> Any:

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy import generic, ndarray
 
+from lazyad.frontend.contents import is_table, unchanged_test
 from lazyad.graph.arrays import type_name
 from lazyad.graph.devices import device_of
 from lazyad.graph.trees import flatten, unflatten
 from lazyad.replay.driver import readable
-from lazyad.transforms.contents import is_table, unchanged_test
 
 IMMUTABLE = (int, float, complex, str, bytes, np.dtype, type, slice, range)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.dispatch.scope import around
 from lazyad.errors import GradientMismatchError, LazyadError
+from lazyad.frontend import scoped
 from lazyad.graph.devices import device_of, on_host
 from lazyad.graph.handles import require_inexact
 from lazyad.graph.record import plain
@@ -42,8 +42,7 @@ def check_grads(
     rng = np.random.default_rng(0)
 
     def function(*arrays: Any) -> Any:
-        with around(f):
-            result = f(*unflatten(outline, list(map(moved, arrays, devices))))
+        result = scoped(f)(*unflatten(outline, list(map(moved, arrays, devices))))
         return [moved(y, None) for y in flatten(result)[0]]
 
     if not any(devices):

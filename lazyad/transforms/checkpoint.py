@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from lazyad.dispatch.scope import around
+from lazyad.frontend import scoped
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.ledger import tick
 from lazyad.graph.nodes import ancestors
@@ -26,10 +26,9 @@ def checkpoint(fun: Callable[..., Any]) -> Callable[..., Any]:
         if not (given or local.state.scope):
             return fun(*args, **kwargs)
         started = tick()
-        with around(fun, prunes=False):
-            result = fun(*args, **kwargs)
-            # An argument that was written to is a result too.
-            kept = {item.node for item in flatten(result)[0] + given if isinstance(item, ArrayNode)}
+        result = scoped(fun, prunes=False)(*args, **kwargs)
+        # An argument that was written to is a result too.
+        kept = {item.node for item in flatten(result)[0] + given if isinstance(item, ArrayNode)}
         for node in ancestors(kept, lambda node: node.serial > started):
             is_array = type(node.shape) is tuple and node.shape != ()
             if is_array and node.inputs and node.computed and node not in kept:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any
 
-from lazyad.dispatch.scope import around
+from lazyad.frontend import scoped
 from lazyad.graph.errstate import errors_are_raised
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.operators import user_rules
@@ -49,8 +49,7 @@ class _Jitted(PlanCache[Any]):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: Any) -> Any:
         """Handle every call but a plain replay of the most recent version."""
         if local.state.scope or any(isinstance(x, ArrayNode) for x in flatten((args, kwargs))[0]):
-            with around(self.function, prunes=False):
-                return self.function(*args, **kwargs)
+            return scoped(self.function, prunes=False)(*args, **kwargs)
         result = MISS if self.obstacle or errors_are_raised() else self._run(args, kwargs, tried)
         if result is not MISS:
             return result

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from lazyad.frontend.watch import Watch
 from lazyad.graph.random_leaves import default_generator
 from lazyad.graph.source_text import MISS
-from lazyad.transforms.watch import Watch
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import generic, ndarray
 
-from lazyad.dispatch.scope import around
+from lazyad.frontend import scoped
 from lazyad.graph.arrays import as_numeric
 from lazyad.graph.cache import refresh_all
 from lazyad.graph.devices import device_of
@@ -107,17 +107,14 @@ class Tape:
                 args[k] = arg
             for name, arg in kwargs.items():
                 kwargs[name] = borrowed(arg, borrowings)
-            with around(fun):
-                result = fun(*args, **kwargs)
-                if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                    raise TypeError(
-                        "with has_aux=True the function must return a pair (value, aux)"
-                    )
-                self.result, self._aux = result if has_aux else (result, None)
-                self._leaves, self.output_outline = flatten(self.result)
-                self.outputs = [*map(node_of, self._leaves)]
-                if has_aux:
-                    self._aux = tree_map(_settled, self._aux)
+            result = scoped(fun)(*args, **kwargs)
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError("with has_aux=True the function must return a pair (value, aux)")
+            self.result, self._aux = result if has_aux else (result, None)
+            self._leaves, self.output_outline = flatten(self.result)
+            self.outputs = [*map(node_of, self._leaves)]
+            if has_aux:
+                self._aux = tree_map(_settled, self._aux)
             borrowings.written()
         finally:
             state.lazy, state.allowed = before

@@ -4,17 +4,16 @@ The trace is the call: its result goes to the caller. Only a function that has c
 outside is ever started a second time.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from numpy.random import bit_generator
 
-from lazyad.dispatch.scope import around
 from lazyad.errors import located
+from lazyad.frontend import alias, scoped
+from lazyad.frontend.watch import Watch
 from lazyad.graph.cache import refresh
 from lazyad.graph.collector import without_collection
 from lazyad.graph.handles import ArrayNode, wrap
@@ -23,7 +22,7 @@ from lazyad.graph.nodes import Node, leaf
 from lazyad.graph.overlap import any_overlap
 from lazyad.graph.record import plain
 from lazyad.graph.source_text import MISS
-from lazyad.graph.state import Scope, local, modes
+from lazyad.graph.state import Scope, modes
 from lazyad.graph.subgraphs import Subgraph
 from lazyad.graph.trees import flatten, unflatten
 from lazyad.ops.aliasing import ReadOnlyError
@@ -36,7 +35,6 @@ from lazyad.transforms.random_replay import Draws
 from lazyad.transforms.results import Results
 from lazyad.transforms.settling import Settler, paired_containers
 from lazyad.transforms.versions import Assumptions, Version
-from lazyad.transforms.watch import Watch
 
 # The functions of these modules have no side effects.
 _PURE = ("numpy.", "lazyad.ops.")
@@ -57,30 +55,6 @@ class Outcome(NamedTuple):
     is_false_alarm: bool = False
 
 
-# NumPy's own source of seeds, and then one replacement for each other trace that is running.
-_entropy_sources: list[Callable[[int], int]] = []
-
-
-@contextmanager
-def _entropy_noticed() -> Iterator[None]:
-    """Notice a generator with no seed. All of NumPy's get theirs from this one name."""
-
-    def randbits(count: int) -> int:
-        if scope := local.state.scope:
-            scope.obstacle = "it makes a random generator with no seed"
-        return original(count)
-
-    names = vars(bit_generator)
-    with ledger.lock:
-        _entropy_sources.append(names["randbits"])
-        original, names["randbits"] = _entropy_sources[0], randbits
-    try:
-        yield
-    finally:
-        with ledger.lock:
-            names["randbits"] = _entropy_sources.pop()
-
-
 class _TooLong(BaseException):
     """Ends a trace. It is no Exception, so that the traced function does not catch it."""
 
@@ -88,7 +62,7 @@ class _TooLong(BaseException):
 class _Trace:
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
         self.function, self.arguments = function, arguments
-        self.watch = Watch(function, arguments.static_objects())
+        self.watch = Watch(function, *arguments.static_objects())
         self.data_tests = arguments.data_tests()
         self.borrowed, self.started = BorrowedArrays(), tick()
         self.scope = Scope(is_staging=True, prunes=True)
@@ -103,6 +77,7 @@ class _Trace:
             self.leaves[k] = self.borrowed.add(given, wrap(node))
             if is_array(given):
                 self.leaves[k] = handles.setdefault(id(given), self.leaves[k])
+                alias(given, self.leaves[k])
         self.first_nodes = {k: self.leaves[k].node for k in arguments.arrays}
         self.call = unflatten(arguments.outline, self.leaves)
         self.containers = list(paired_containers(self.call, arguments.call))
@@ -112,11 +87,11 @@ class _Trace:
         self.scope.when_full = self._when_full
         try:
             with modes(scope=self.scope, lazy=False, allowed=-1):
-                with around(self.function), _entropy_noticed():
-                    self.returned = self.function(*args, **kwargs)
+                with self.watch.recording():
+                    self.returned = scoped(self.function)(*args, **kwargs)
                 arrays = {k: self.leaves[k] for k in self.first_nodes}
                 self.written = [k for k, a in arrays.items() if a.node is not self.first_nodes[k]]
-                self.outside = [a for a in self.watch._values.values.values() if is_array(a)]
+                self.outside = self.watch.arrays
                 self.foreign = self.outside + [given[k] for k in self.arguments.data_arrays()]
                 # Taking a view's node may record a last read, so this is part of the trace.
                 self.results = Results(self.returned, arrays, self.written, self.foreign)

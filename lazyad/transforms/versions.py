@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from lazyad.frontend.watch import Watch, is_equivalent
 from lazyad.graph.errstate import current_settings, errors_are_raised
 from lazyad.graph.leaves import exposure, notice_writes
 from lazyad.graph.nodes import Node
@@ -25,7 +26,6 @@ from lazyad.graph.warning_filters import filters_may_raise, warnings_are_raised
 from lazyad.replay.driver import readable, write_run
 from lazyad.transforms.arguments import Arguments
 from lazyad.transforms.results import Results
-from lazyad.transforms.watch import Watch, is_equivalent
 
 _MOST_COMPARED_IN_PAIRS = 6
 

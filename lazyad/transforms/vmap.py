@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from lazyad.dispatch.scope import around
+from lazyad.frontend import scoped
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric
 from lazyad.graph.cache import refresh
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.recomputing import as_recorded
-from lazyad.graph.state import local, modes
+from lazyad.graph.state import Scope, local, modes
 from lazyad.graph.trees import flatten, spread_prefix, unflatten
 from lazyad.ops.aliasing import node_of
 from lazyad.ops.indexing import GETITEM
@@ -109,7 +109,7 @@ def vmap(
             (tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0), outline, "in_axes"
         )
         borrowings, started = BorrowedArrays(), tick()
-        with modes(lazy=False), around(fun):
+        with modes(lazy=False, scope=local.state.scope or Scope(prunes=True)):
             batches = []
             for item, axis in zip(leaves, axes):
                 if axis is not None:
@@ -134,7 +134,7 @@ def vmap(
                     for x, axis in zip(leaves, axes)
                 ]
                 args, kwargs = unflatten(outline, given)
-                return fun(*args, **kwargs)
+                return scoped(fun)(*args, **kwargs)
 
             operands, result_outline = _mapped(on_example, batches, size)
             results = []

@@ -1,27 +1,22 @@
 """NumPy's own Python code, run on nodes.
 
 Much of NumPy is written in NumPy, but starts with `asarray` or fills an `empty` array. Such a
-function runs here with its global names bound to the stand-ins, so every keyword means what it does
-in the installed NumPy. Whatever would leave the graph still raises.
+function runs here from its rewritten copy, so every keyword means what it does in the installed
+NumPy.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
-from types import FunctionType, ModuleType
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
+from numpy._core._multiarray_umath import _array_converter  # type: ignore[import-not-found]
 
-from lazyad.dispatch.stand_ins import FOR_USERS, AnyArray, as_buffer, with_lists
-from lazyad.graph.handles import ArrayNode, PythonFloat, is_scalar
-from lazyad.graph.state import Scope, local, modes
+from lazyad.frontend.calls import rewritten, stands_in_for
+from lazyad.frontend.scopes import run_in_scope
+from lazyad.graph.handles import ArrayNode, PythonNumber, is_scalar
 from lazyad.ops.arranging import simple_pad
 from lazyad.ops.declare import Sample, arr, implements, sample
-from lazyad.ops.gradient_free import map_arrays
-from lazyad.ops.joining import as_array
-
-Function = Callable[..., Any]
+from lazyad.ops.joining import as_array, holds_node
 
 
 class _Converter:
@@ -37,7 +32,10 @@ class _Converter:
         return self.arrays[position]
 
     def as_arrays(self, subok: bool = True, pyscalars: str = "convert_if_no_array") -> Any:
-        is_weak = [type(value) in (int, float, complex, PythonFloat) for value in self.values]
+        is_weak = [
+            type(value) in (int, float, complex) or isinstance(value, PythonNumber)
+            for value in self.values
+        ]
         if all(is_weak) and pyscalars != "preserve":
             return tuple(self.arrays)
         return tuple(v if weak else a for v, a, weak in zip(self.values, self.arrays, is_weak))
@@ -51,75 +49,14 @@ class _Converter:
         return array[()] if to_scalar and not np.ndim(array) else array
 
 
-class Ufunc:
-    """A ufunc that also takes lists of nodes, and `out=...`, which NumPy does not pass on."""
-
-    def __init__(self, ufunc: Any) -> None:
-        self._lazyad_original = ufunc
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = with_lists(self._lazyad_original, *args, **kwargs)
-        return np.copy(result) if kwargs.get("out") is ... and not np.ndim(result) else result
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._lazyad_original, name)
-
-
-_STAND_INS = {id(stand_in._lazyad_original): stand_in for stand_in in FOR_USERS[np].values()}
-_STAND_INS[id(ndarray)] = AnyArray
-
-
-def _translated(value: Any) -> Any:
-    if id(value) in _STAND_INS:
-        return _STAND_INS[id(value)]
-    if isinstance(value, np.ufunc):
-        return Ufunc(value)
-    if isinstance(value, ModuleType) and value.__name__.startswith("numpy"):
-        return _Module(value)
-    if isinstance(value, FunctionType) and value.__module__.startswith("numpy"):
-        return _rebound(value)
-    return _Converter if getattr(value, "__name__", None) == "_array_converter" else value
-
-
-class _Module:
-    def __init__(self, module: ModuleType) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> Any:
-        return _translated(getattr(self._module, name))
-
-
-class _Globals(dict[str, Any]):
-    def __init__(self, originals: dict[str, Any]) -> None:
-        super().__init__({key: originals[key] for key in ("__name__", "__builtins__")})
-        self.originals = originals
-
-    def __missing__(self, name: str) -> Any:
-        self[name] = _translated(self.originals[name])
-        return self[name]
-
-
-@cache
-def _rebound(function: FunctionType) -> FunctionType:
-    code, defaults, cells = function.__code__, function.__defaults__, function.__closure__
-    rebound = FunctionType(code, _Globals(function.__globals__), None, defaults, cells)
-    rebound.__kwdefaults__ = function.__kwdefaults__
-    return rebound
-
-
-def _as_node(array: Any) -> Any:
-    return (
-        as_buffer(np.array(array)) if type(array) is ndarray and array.dtype.kind in "fc" else array
-    )
+@stands_in_for(_array_converter)
+def _converter(*values: Any) -> Any:
+    return (_Converter if holds_node(values) else _array_converter)(*values)
 
 
 def on_nodes(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call one of NumPy's Python functions with arguments that may be nodes."""
-    implementation = _rebound(getattr(function, "_implementation", function))
-    with modes(scope=local.state.scope or Scope()):
-        # What it computes from a plain operand may later have a node stored in it.
-        args, kwargs = map_arrays(_as_node, (args, kwargs))
-        return implementation(*args, **kwargs)
+    return run_in_scope(rewritten, getattr(function, "_implementation", function), args, kwargs)
 
 
 def rehost(function: Any, *samples: Sample, arrays: int = 1) -> None:
@@ -203,15 +140,9 @@ rehost(np.linalg.trace, sample(arr(2, 3, 3)))
 rehost(np.linalg.diagonal, sample(arr(2, 3, 3), offset=1))
 
 
-def declare_series(module: Any) -> None:
-    """Declare the functions of one of numpy.polynomial's modules that evaluate a series."""
-    for name in module.__all__:
-        if name.endswith(("val", "val2d", "grid2d")):
-            points = [arr(3, domain="unit")] * (2 if name.endswith("2d") else 1)
-            rehost(
-                getattr(module, name),
-                sample(*points, arr(*[3] * len(points))),
-                arrays=len(points) + 1,
-            )
-        elif name.endswith("valnd"):
-            rehost(getattr(module, name), sample(arr(2, 3, domain="unit"), arr(3, 3)), arrays=0)
+for _function in np.polynomial.polynomial.polyval2d, np.polynomial.polynomial.polygrid2d:
+    rehost(_function, sample(arr(3, domain="unit"), arr(3, domain="unit"), arr(3, 3)), arrays=3)
+if hasattr(np.polynomial.polynomial, "polyvalnd"):  # NumPy 2.5
+    rehost(
+        np.polynomial.polynomial.polyvalnd, sample(arr(2, 3, domain="unit"), arr(3, 3)), arrays=0
+    )

@@ -1,0 +1,175 @@
+"""What rewritten code calls in place of NumPy's functions.
+
+NumPy would not look for nodes inside a list, and does not dispatch its constructors at all.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from lazyad.dispatch.protocols import ORDINARY, SEQUENCES, WRITERS, call_function, call_ufunc
+from lazyad.dispatch.replacements import replaces
+from lazyad.dispatch.stand_ins import ON_NODES, as_new_buffer, joined, scalar_of, vectorized
+from lazyad.frontend import foreign
+from lazyad.frontend.calls import ROUTERS, may_meet_node, rewritten, routed, stands_in_for
+from lazyad.frontend.lookalikes import plain_type
+from lazyad.frontend.promotion import PROMOTED, all_live, can_promote, promote
+from lazyad.frontend.session import session
+from lazyad.graph.handles import ArrayNode
+from lazyad.graph.record import apply
+from lazyad.ops.declare import INTERCEPTS, UFUNCS
+from lazyad.ops.joining import as_array, holds_node
+from lazyad.ops.labelled import labelled_rules
+
+Function = Callable[..., Any]
+_DISPATCHER = type(np.sum)
+
+
+def _holds_labelled_node(value: Any) -> bool:
+    if type(value) in SEQUENCES:
+        return len(value) < 100 and any(map(_holds_labelled_node, value))
+    rules = labelled_rules[type(value)]
+    return rules is not None and bool(rules.holds_node(value))
+
+
+def _with_promoted_targets(
+    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """Let the plain arrays that a call writes to take nodes."""
+
+    def target(array: Any) -> Any:
+        return (
+            tuple(map(target, array))
+            if type(array) is tuple
+            else promote(array)
+            if can_promote(array)
+            else array
+        )
+
+    if isinstance(function, np.ufunc) and len(args) > function.nin:
+        args, kwargs = args[: function.nin], {**kwargs, "out": tuple(args[function.nin :])}
+    if args and (function in WRITERS or function.__name__ == "at"):
+        args = target(args[0]), *args[1:]
+    return args, {**kwargs, "out": target(kwargs["out"])} if "out" in kwargs else kwargs
+
+
+def _on_nodes(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if isinstance(function, np.ufunc):
+        options = dict(kwargs)
+        if (out := options.pop("out", None)) is not None and out is not ...:
+            options["out"] = out if type(out) is tuple else (out,)
+        result = call_ufunc(function, args, options)
+        return np.copy(result) if out is ... and not np.ndim(result) else result
+    if function in ON_NODES:
+        return ON_NODES[function](*args, **kwargs)
+    if isinstance(getattr(function, "__self__", None), np.ufunc):
+        return function(
+            *(as_array(x) if type(x) is list and holds_node(x) else x for x in args), **kwargs
+        )
+    return call_function(function, args, kwargs)
+
+
+def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if PROMOTED:
+        args, kwargs = all_live((args, kwargs))
+    values = (*args, *kwargs.values())
+    has_node = (
+        function is np.fromiter or holds_node(values) or any(map(_holds_labelled_node, values))
+    )
+    if has_node or session.interpreter is not None:
+        args, kwargs = _with_promoted_targets(function, args, kwargs)
+        has_node = has_node or foreign.has_node(args, kwargs)
+    if has_node:
+        for watch in session.watches:
+            watch.expose(value for value in values if not callable(value))
+        return _on_nodes(function, args, kwargs)
+    callbacks = [value for value in values if callable(value) and not isinstance(value, type)]
+    if callbacks and type(function) is _DISPATCHER and may_meet_node(callbacks):
+        return rewritten(function._implementation)(*args, **kwargs)  # type: ignore[attr-defined]
+    if isinstance(function, np.ufunc) and not session.watches:
+        result = function(*args, **kwargs)
+    else:
+        result = foreign.call_as_it_is(function, args, kwargs)
+    return as_new_buffer(function, result, values) if session.keeps_graph else result
+
+
+def _stand_in(function: Any) -> Function:
+    operator: Any = UFUNCS.get(function)
+    is_unary = operator is not None and function.nin == 1
+    is_intercepted = function in INTERCEPTS and not isinstance(function, np.ufunc)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # NumPy's dispatch would take as long as a small call itself.
+        if args and isinstance(args[0], ArrayNode) and not (PROMOTED or "out" in kwargs):
+            if is_unary and len(args) == 1 and not kwargs:
+                return (operator.pattern or apply)(operator, args)
+            if is_intercepted and not session.watches:
+                return call_function(function, args, kwargs)
+            if (
+                operator
+                and len(args) == 2 == function.nin
+                and not kwargs
+                and type(args[1]) in ORDINARY
+            ):
+                return (operator.pattern or apply)(operator, args)
+        return _call(function, args, kwargs)
+
+    return call
+
+
+def _lasting(function: Any) -> Function:
+    """Route one of the functions of a module, each of which is made once."""
+    is_lasting = (
+        getattr(
+            sys.modules.get(getattr(function, "__module__", None) or "scipy.special"),
+            function.__name__,
+            None,
+        )
+        is function
+    )
+    return stands_in_for(function)(_stand_in(function)) if is_lasting else _stand_in(function)
+
+
+ROUTERS[np.ufunc] = ROUTERS[_DISPATCHER] = _lasting
+for _function in ON_NODES:
+    stands_in_for(_function)(_stand_in(_function))
+
+
+def _ufunc_method(name: str) -> None:
+    @stands_in_for(getattr(np.ufunc, name))
+    def call(ufunc: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(getattr(ufunc, name), args, kwargs)
+
+
+for _name in "reduce", "accumulate", "reduceat", "outer", "at":
+    _ufunc_method(_name)
+
+
+def _scalar_type(kind: Any) -> None:
+    stands_in_for(kind)(lambda *args: scalar_of(kind, *(all_live(args) if PROMOTED else args)))
+
+
+for _kind in {np.dtype(letter).type for letter in "?bBhHiIlLqQefdFD"}:
+    _scalar_type(_kind)
+
+
+@stands_in_for(np.isscalar)
+def _isscalar(element: Any) -> bool:
+    is_node = isinstance(element, ArrayNode)
+    return plain_type(element) is not ndarray if is_node else np.isscalar(element)
+
+
+@replaces(np.vectorize.__call__)
+def _vectorized(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.pyfunc is np._NoValue or not may_meet_node([self.pyfunc, args, kwargs]):
+        return self(*args, **kwargs)
+    return vectorized(self, lambda *a, **k: routed(self.pyfunc)(*a, **k), args, kwargs)
+
+
+@replaces(type(np.r_).__getitem__)
+def _joined(self: Any, key: Any) -> Any:
+    result = joined(self, all_live(key) if PROMOTED else key)
+    return as_new_buffer(np.array, result, ()) if session.keeps_graph else result

@@ -1,0 +1,69 @@
+"""Running a function in a scope, in which the front end sees all that it does."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+from lazyad.frontend.calls import routed
+from lazyad.frontend.promotion import PROMOTED, all_live, demote, outlived
+from lazyad.frontend.session import session
+from lazyad.graph.state import Scope, local
+
+Function = Callable[..., Any]
+_FOLDER = os.path.dirname(__file__)
+
+
+def scoped(function: Function, *, prunes: bool = True) -> Function:
+    """Return a function that runs `function` in a scope. One that prunes keeps no graph."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        for watch in session.watches:
+            if not watch.has_roots:
+                watch.has_roots = True
+                watch.reach([function], "the function")
+        return run_in_scope(routed, function, args, kwargs, prunes=prunes, keeps_graph=not prunes)
+
+    return run
+
+
+def run_in_scope(
+    route: Function,
+    function: Function,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    prunes: bool = False,
+    keeps_graph: bool = False,
+) -> Any:
+    state = local.state
+    outer, promoted = state.scope, session.promoted
+    if outer is not None and promoted is not None:
+        result = route(function)(*args, **kwargs)
+        return all_live(result) if PROMOTED else result
+    keys: list[int] = []
+    try:
+        state.scope = scope = outer or Scope(prunes=prunes)
+        session.promoted = keys
+        session.keeps_graph = keeps_graph = keeps_graph and not (scope.prunes or scope.is_staging)
+        result = route(function)(*args, **kwargs)
+        result = all_live(result) if PROMOTED else result
+    except Exception as error:
+        _hide_routing(error.__traceback__)
+        raise
+    finally:
+        state.scope, session.promoted = outer, promoted
+        session.keeps_graph = session.shares_arrays = False
+        loses_gradient = bool(keys) and demote(keys)
+    if loses_gradient and keeps_graph:
+        raise outlived()
+    return result
+
+
+def _hide_routing(entry: TracebackType | None) -> None:
+    """Drop the front end's frames from a traceback, but for the last, which may have raised."""
+    while entry is not None and (following := entry.tb_next) is not None:
+        if following.tb_next and following.tb_frame.f_code.co_filename.startswith(_FOLDER):
+            entry.tb_next = following.tb_next
+        else:
+            entry = following
