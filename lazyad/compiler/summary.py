@@ -35,6 +35,8 @@ def _described(nest: Nest) -> str:
 def _loop(loop: Control) -> str:
     is_fixed = isinstance(loop.head, int) and loop.goes_on is None
     steps = f"{loop.head} steps" if is_fixed else "as many steps as the data ask for"
+    steps = f"{loop.head} chunks, on threads" if loop.is_shared else steps
+    steps += ", which are independent" * (loop.sums is not None)
     return f"a loop of {steps}" + (f" at {loop.location}" if loop.location else "")
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from lazyad.compiler.cpu.ir import TYPES, Function, Value, bits_of, is_float, literal
+from lazyad.compiler.cpu.machine import host
 
-_PLAIN = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "fmod": "rem"}
+_PLAIN = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _BITWISE = {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
 _ORDERINGS = {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
 _INTRINSICS = {"sqrt", "floor", "ceil", "trunc", "rint", "copysign"}
@@ -57,11 +58,29 @@ def _extremum(f: Function, op: str, dtype: str, a: Value, b: Value) -> Value:
     return f.select(f.binary("fcmp uno", a, a), a, chosen) if is_float(a.element) else chosen
 
 
+def _fmod(f: Function, a: Value, b: Value) -> Value:
+    """C's fmod, exactly. The library's own is called only for huge quotients and non-numbers."""
+    if not host().has_fma:
+        return f.binary("frem", a, b)
+    a, b = f.alike(a, b)
+    size, unit = f.intrinsic("fabs", a), f.intrinsic("fabs", b)
+    # The rounded quotient is right or one too large, and either way the rest can be represented.
+    whole = f.intrinsic("trunc", f.binary("fdiv", size, unit))
+    rest = f.intrinsic("fma", f.binary("fmul", whole, -1), unit, size)
+    rest = f.select(f.binary("fcmp olt", rest, 0), f.binary("fadd", rest, unit), rest)
+    result = f.variable(a.element, a.lanes)
+    f.set(result, f.intrinsic("copysign", rest, a))
+    is_huge = f.binary("fcmp uge", whole, 2.0 ** (52 if a.element == "double" else 23))
+    with f.rarely(f.any(f.binary("or", is_huge, f.binary("fcmp uno", rest, rest)))):
+        f.set(result, f.binary("frem", a, b))
+    return f.get(result)
+
+
 def _division(f: Function, op: str, dtype: str, a: Value, b: Value) -> Value:
     """Python's floored quotient or remainder. Dividing an integer by 0 gives 0, and never traps."""
     zero = literal(0, a.element)
     if is_float(a.element):
-        rest = f.binary("frem", a, b)
+        rest = _fmod(f, a, b)
         differs = f.binary("xor", f.binary("fcmp olt", rest, 0), f.binary("fcmp olt", b, 0))
         moved = f.select(differs, f.binary("fadd", rest, b), rest)
         return f.select(f.binary("fcmp oeq", rest, 0), f.intrinsic("copysign", zero, b), moved)
@@ -86,6 +105,8 @@ def elementwise(f: Function, op: str, dtype: str, args: Sequence[Value]) -> Valu
     floating, zero = is_float(a.element), literal(0, b.element)
     if op in _PLAIN:
         return f.binary(("f" if floating else "") + _PLAIN[op], a, b)
+    if op == "fmod":
+        return _fmod(f, a, b)
     if op == "where":
         return f.select(*args)
     if op in ("times", "over", "times_gradient"):

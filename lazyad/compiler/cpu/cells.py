@@ -5,13 +5,14 @@ registers. Its memory is brought up to date around each step that runs outside t
 when the function returns. Everything else is read and written in memory.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from math import prod
 from typing import Any
 
 from lazyad.compiler.cpu.ir import TYPES, Function, Value, literal
-from lazyad.compiler.ir.buffers import ARENA, Buffer
+from lazyad.compiler.ir.buffers import ARENA, SCRATCH, Buffer
+from lazyad.compiler.ir.kernels import Instruction
 from lazyad.compiler.ir.steps import ForeignCall, Swap, flattened
 from lazyad.compiler.ir.tensors import UNROLLED
 from lazyad.compiler.passes.memory import size_class
@@ -19,14 +20,48 @@ from lazyad.compiler.passes.outlining import Call, Scalars
 
 
 def touched(items: Iterable[Any]) -> list[Buffer]:
-    """Return the buffers that the calls among some items may read or write."""
+    """Return the buffers that some items may read or write."""
     buffers: list[Buffer] = []
     for item in flattened(items):
-        if isinstance(item, Call):
+        if isinstance(item, Call | Scalars):
             buffers += [buffer for buffer, _ in item.addresses]
-        elif isinstance(item, ForeignCall):
+        elif isinstance(item, ForeignCall | Control):
             buffers += item.operands + item.results
     return list(dict.fromkeys(buffers))
+
+
+def is_opaque(item: Any) -> bool:
+    """Tell whether an item runs outside the function of the region that it is in."""
+    return item.is_shared if isinstance(item, Control) else not isinstance(item, Scalars | Swap)
+
+
+def inline_items(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if not is_opaque(item):
+            yield item
+            for body in item.bodies if isinstance(item, Control) else ():
+                yield from inline_items(body)
+
+
+def _accesses(items: Iterable[Any]) -> Iterator[tuple[Buffer, Instruction]]:
+    for item in inline_items(items):
+        for instruction in item.instructions if isinstance(item, Scalars) else ():
+            if instruction.op in ("load", "store"):
+                yield item.addresses[instruction.detail.pointer][0], instruction
+
+
+def written_by(items: Iterable[Any]) -> set[Buffer]:
+    """Return the buffers that the scalar code among some items writes."""
+    return {buffer for buffer, instruction in _accesses(items) if instruction.op == "store"}
+
+
+def element_of(buffer: Buffer) -> str:
+    return "i8" if buffer.dtype.char == "?" else TYPES[buffer.dtype.char]
+
+
+def offsets_in(buffer: Buffer) -> Iterator[int]:
+    for index in product(*map(range, buffer.shape)):
+        yield sum(k * step for k, step in zip(index, buffer.strides, strict=True))
 
 
 def _tag(name: object) -> str:
@@ -38,18 +73,12 @@ def _tag(name: object) -> str:
 class Cells:
     def __init__(self, f: Function, items: Sequence[Any]) -> None:
         self.f = f
-        written, indexed, swapped = set[Buffer](), set[Buffer](), set[Buffer]()
-        self._movable: set[int] = set()
-        for item in flattened(items):
-            swapped.update(item if isinstance(item, Swap) else ())
-            for op, _, args, place in item.instructions if isinstance(item, Scalars) else ():
-                if op in ("load", "store"):
-                    buffer = item.addresses[place.pointer][0]
-                    self._movable.update([size_class(buffer.nbytes)] if buffer.homes else ())
-                    written.update([buffer] * (op == "store"))
-                    indexed.update([buffer] * (len(args) > (op == "store")))
+        written = written_by(items)
+        indexed = {b for b, instruction in _accesses(items) if instruction.detail.position_strides}
+        swapped = {b for item in flattened(items) if isinstance(item, Swap) for b in item}
+        self._movable = {size_class(b.nbytes) for b, _ in _accesses(items) if b.homes}
         self.registers = {b for b in written - indexed if prod(b.shape) <= UNROLLED}
-        self._changing = written | swapped | set(touched(items))
+        self._changing = written | swapped | set(touched(filter(is_opaque, flattened(items))))
         self._variables: dict[tuple[Buffer, int], Value] = {}
 
     def _slot(self, block: int) -> Value:
@@ -70,15 +99,21 @@ class Cells:
         for buffer, start in zip((b, a), [self.start(a), self.start(b)], strict=True):
             self.f.lines.append(f"store {start}, {self._slot(buffer.block)}{_tag('blocks')}")
 
+    def settle(self, homes: dict[int, Buffer]) -> None:
+        """Point blocks at their homes."""
+        for block, home in homes.items():
+            self.f.lines.append(f"store {self.start(home)}, {self._slot(block)}{_tag('blocks')}")
+
     def tag(self, buffer: Buffer) -> str:
         # Only buffers of one size class take turns in the arena's memory, or trade addresses.
-        if buffer.homes or (buffer.block == ARENA and size_class(buffer.nbytes) in self._movable):
+        if buffer.homes or (
+            buffer.block in (ARENA, SCRATCH) and size_class(buffer.nbytes) in self._movable
+        ):
             return _tag(f"size {size_class(buffer.nbytes)}")
         return _tag(f"{buffer.block} {buffer.offset}")
 
     def _cell(self, buffer: Buffer, offset: int | Value) -> tuple[Value, str]:
-        element = "i8" if buffer.dtype.char == "?" else TYPES[buffer.dtype.char]
-        return self.f.offset(self.start(buffer), element, offset), element
+        return self.f.offset(self.start(buffer), element_of(buffer), offset), element_of(buffer)
 
     def _read(self, buffer: Buffer, offset: int | Value) -> Value:
         cell, element = self._cell(buffer, offset)
@@ -112,9 +147,7 @@ class Cells:
             self._write(buffer, offset, value)
 
     def _in_registers(self, buffers: Iterable[Buffer]) -> Iterable[tuple[Buffer, int]]:
-        for buffer in filter(self.registers.__contains__, buffers):
-            for index in product(*map(range, buffer.shape)):
-                yield buffer, sum(k * step for k, step in zip(index, buffer.strides, strict=True))
+        return [(b, offset) for b in buffers if b in self.registers for offset in offsets_in(b)]
 
     def spill(self, buffers: Iterable[Buffer]) -> None:
         for buffer, offset in self._in_registers(buffers):

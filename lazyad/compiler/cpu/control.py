@@ -3,6 +3,8 @@
 Its scalar work is printed in place, with the state in registers. Each run of other steps (kernels
 with loops of their own, tiles, LAPACK, Python) is a run of records in the plan's table, whose
 address is one of the function's words. The function returns at the first check that fails.
+
+A loop that threads share has a function of its own, which runs the step that its first word names.
 """
 
 from collections.abc import Sequence
@@ -10,17 +12,20 @@ from math import prod
 from typing import Any
 
 from lazyad.compiler.cpu.arithmetic import cast, elementwise
-from lazyad.compiler.cpu.cells import Cells, touched
+from lazyad.compiler.cpu.cells import Cells, inline_items, is_opaque, touched
 from lazyad.compiler.cpu.convention import definition, word
 from lazyad.compiler.cpu.ir import Function, Value, literal, literal_of_bits
+from lazyad.compiler.cpu.lanes import LanePrinter, NoLanesError
 from lazyad.compiler.cpu.maths import transcendental
 from lazyad.compiler.cpu.runtime import DONE, FAILED
 from lazyad.compiler.ir.kernels import COSTS, SPECIAL, TRANSCENDENTAL, Instruction
-from lazyad.compiler.ir.steps import Control, ForeignCall, Swap, flattened
+from lazyad.compiler.ir.steps import Control, ForeignCall, Swap
 from lazyad.compiler.passes.outlining import Call, Scalars
 
 # In cycles: how long to go without looking for Ctrl-C, and a loop that is too short to look at all.
-_PATIENCE, _BRIEF = 50_000_000, 1_000_000
+_PATIENCE, _BRIEF = 20_000_000, 1_000_000
+# An independent loop of so many steps fills the lanes itself, and needs fewer masks than an outer.
+_LONG = 32
 _MOST_INLINE = 16  # transcendental functions
 
 
@@ -41,12 +46,9 @@ def cycles_of(items: Sequence[Any]) -> float:
     return total
 
 
-def _is_inline(item: Any) -> bool:
-    return isinstance(item, Scalars | Control | Swap)
-
-
 def _is_long(item: Any) -> bool:
-    return isinstance(item, Control) and item.is_loop and cycles_of([item]) > _BRIEF
+    is_loop = isinstance(item, Control) and item.is_loop and not item.is_shared
+    return is_loop and cycles_of([item]) > _BRIEF
 
 
 def _own_cycles(items: Sequence[Any]) -> float:
@@ -62,21 +64,30 @@ def _own_cycles(items: Sequence[Any]) -> float:
 
 def print_control(control: Control, name: str) -> tuple[str, list[list[Any]]]:
     """Return a module that defines the function, and the runs that its words have to lead to."""
-    printer = _Printer(control)
-    printer.items([control])
-    printer.cells.spill(control.results)
+    items = control.bodies[0] if control.is_shared else [control]
+    printer = _Printer(items, first_word=control.is_shared)
+    cells = printer.cells
+    if control.is_shared:
+        # The shared arrays may have been taken for small ones that are written at fixed places.
+        cells.registers = cells.registers - set(control.results) | {control.results[0]}
+        cells.store(control.results[0], 0, word(printer.f, 0))
+        for swap in (item for item in inline_items(items) if isinstance(item, Swap)):
+            cells.settle(swap.a.homes or {})
+    printer.items(items)
+    cells.spill([] if control.is_shared else control.results)
     printer.f.lines.append(f"ret i32 {DONE}")
     return "\n".join([*sorted(printer.f.declarations), definition(printer.f, name)]), printer.runs
 
 
 class _Printer:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, items: Sequence[Any], first_word: int) -> None:
         self.f = f = Function(set())
-        self.cells = Cells(f, [control])
+        self.cells = Cells(f, items)
+        self.first_word = first_word
         self.runs: list[list[Any]] = []
         self.fuel = f.variable("i64")
         f.set(self.fuel, literal(_PATIENCE, "i64"))
-        scalars = (item for item in flattened([control]) if isinstance(item, Scalars))
+        scalars = (item for item in inline_items(items) if isinstance(item, Scalars))
         functions = sum(i.op in TRANSCENDENTAL for item in scalars for i in item.instructions)
         self.inlines_functions = functions <= _MOST_INLINE
 
@@ -85,18 +96,18 @@ class _Printer:
         for item in items:
             # A buffer's memory may be another's before and after, so it is spilled just in time.
             if run and (
-                _is_inline(item) or not self.cells.registers.isdisjoint(touched([run[-1], item]))
+                not is_opaque(item) or not self.cells.registers.isdisjoint(touched([run[-1], item]))
             ):
                 self._run(run)
                 run = []
-            if isinstance(item, Scalars):
+            if is_opaque(item):
+                run.append(item)
+            elif isinstance(item, Scalars):
                 self._scalars(item)
             elif isinstance(item, Swap):
                 self.cells.swap(*item)
-            elif isinstance(item, Control):
-                (self._loop if item.is_loop else self._branch)(item)
             else:
-                run.append(item)
+                (self._loop if item.is_loop else self._branch)(item)
         if run:
             self._run(run)
 
@@ -106,7 +117,7 @@ class _Printer:
 
     def _run(self, items: list[Any]) -> None:
         buffers = touched(items)
-        records = self.f.convert("inttoptr", word(self.f, len(self.runs)), "ptr")
+        records = self.f.convert("inttoptr", word(self.f, self.first_word + len(self.runs)), "ptr")
         self.runs.append(items)
         self.cells.spill(buffers)
         self._call_runtime("run", Value("%blocks", "ptr"), records)
@@ -120,22 +131,40 @@ class _Printer:
     def _loop(self, control: Control) -> None:
         f, cells, head = self.f, self.cells, control.head
         steps = literal(head, "i64") if isinstance(head, int) else cells.load(head)
-        again = f.variable("i1")
-        with f.repeat(f.binary("icmp sgt", steps, 0), again):
+        start, again = cells.load(control.results[0]), f.variable("i1")
+        if self._in_lanes(control, start, steps):
+            return
+        with f.repeat(f.binary("icmp slt", start, steps), again):
             self.items(control.bodies[0])
-            if _is_long(control):
-                self._spend(min(_own_cycles(control.bodies[0]), _PATIENCE))
+            self._spend(control)
             more = f.binary("icmp slt", cells.load(control.results[0]), steps)
             if control.goes_on:
                 more = f.binary("and", more, cells.load(control.goes_on))
             f.set(again, more)
 
-    def _spend(self, cycles: float) -> None:
+    def _in_lanes(self, loop: Control, start: Value, stop: Value) -> bool:
+        """Print a loop with its steps in vector lanes, if that is possible and worth it."""
+        inner = (item for item in inline_items(loop.bodies[0]) if isinstance(item, Control))
+        if loop.sums is None or any(i.sums is not None and i.bound >= _LONG for i in inner):
+            return False
         f = self.f
+        length, known = len(f.lines), dict(f.known)
+        try:
+            LanePrinter(loop, self.cells, self._computed, self._spend).print(start, stop)
+        except NoLanesError:
+            f.lines[length:], f.known = [], known
+            return False
+        return True
+
+    def _spend(self, loop: Control) -> None:
+        """Count the time of one step, and now and then let Python handle its signals."""
+        if not _is_long(loop):
+            return
+        f, cycles = self.f, min(_own_cycles(loop.bodies[0]), _PATIENCE)
         f.set(self.fuel, left := f.binary("sub", f.get(self.fuel), int(cycles) + 1))
         with f.rarely(f.binary("icmp slt", left, 0)):
             f.set(self.fuel, literal(_PATIENCE, "i64"))
-            self._call_runtime("signals")
+            self._call_runtime("signals", Value("%blocks", "ptr"))
 
     def _scalars(self, scalars: Scalars) -> None:
         values: list[Any] = []
@@ -143,7 +172,7 @@ class _Printer:
             values.append(self._value(scalars, instruction, [values[k] for k in instruction.args]))
 
     def _value(self, scalars: Scalars, instruction: Instruction, args: list[Value]) -> Any:
-        f, (op, dtype, sources, detail) = self.f, instruction
+        f, (op, dtype, _, detail) = self.f, instruction
         if op == "constant":
             return literal_of_bits(scalars.constants[detail], dtype)
         if op == "check":
@@ -151,6 +180,10 @@ class _Printer:
             return None
         if op in ("load", "store"):
             return self._access(scalars, instruction, args)
+        return self._computed(scalars, instruction, args)
+
+    def _computed(self, scalars: Scalars, instruction: Instruction, args: list[Value]) -> Value:
+        f, (op, dtype, sources, _) = self.f, instruction
         if op in TRANSCENDENTAL or op in SPECIAL:
             return transcendental(f, op, args, is_hot=self.inlines_functions)
         given = scalars.instructions[sources[-1]].dtype

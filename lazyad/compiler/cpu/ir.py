@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 TYPES = {"?": "i1", "f": "float", "d": "double"}
@@ -21,6 +21,10 @@ class Value(NamedTuple):
     @property
     def type(self) -> str:
         return type_of(self.element, self.lanes)
+
+    @property
+    def is_literal(self) -> bool:
+        return not self.lanes and not self.name.startswith("%")
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -101,6 +105,12 @@ class Function:
         slot = Value(f"%{self.fresh()}", element, lanes)
         self.allocas.append(f"{slot.name} = alloca {slot.type}")
         return slot
+
+    def array(self, element: str, length: int) -> Value:
+        """Return a pointer to room on the stack."""
+        start = Value(f"%{self.fresh()}", "ptr")
+        self.allocas.append(f"{start.name} = alloca [{length} x {element}], align 64")
+        return start
 
     @contextmanager
     def at_entry(self) -> Iterator[None]:
@@ -205,11 +215,14 @@ class Function:
         self.known = outside
 
     @contextmanager
-    def rarely(self, condition: Value) -> Iterator[None]:
+    def only_if(self, condition: Value, note: str = "") -> Iterator[None]:
         done = self.fresh()
-        with self._branch(condition, done, _RARELY):
+        with self._branch(condition, done, note):
             yield
         self.lines += [f"br label %{done}", f"{done}:"]
+
+    def rarely(self, condition: Value) -> AbstractContextManager[None]:
+        return self.only_if(condition, _RARELY)
 
     def return_if(self, condition: Value, result: Value) -> None:
         leave, done = self.fresh(), self.fresh()

@@ -13,7 +13,7 @@ from lazyad.compiler.cpu.ir import Function, literal
 from lazyad.compiler.cpu.machine import Code, scipy_function
 from lazyad.compiler.cpu.printer import print_kernel
 from lazyad.compiler.cpu.runtime import MOST_THREADS, runtime
-from lazyad.compiler.ir.buffers import pointer_word
+from lazyad.compiler.ir.buffers import ARENA, pointer_word
 from lazyad.compiler.ir.kernels import Kernel
 from lazyad.compiler.ir.steps import Control, ForeignCall, Swap, flattened
 from lazyad.compiler.lowering.calls import PythonCall
@@ -27,6 +27,13 @@ _WORTH_RELEASING = 20_000
 class Linked(NamedTuple):
     run: Callable[..., int]
     kernel_count: int
+
+
+class _Record(NamedTuple):
+    function: int
+    words: list[int]
+    #: The positions in the table of the runs inside it, whose addresses are its last words.
+    runs: list[int]
 
 
 class _Compiled:
@@ -139,34 +146,32 @@ class _Table:
         else:
             self.record(self.compiled[len(step.what.parameters)].address, _routine_words(step))
 
-    def _region(self, control: Control) -> tuple[int, list[int], Sequence[Sequence[Any]]]:
+    def _nested(self, control: Control | list[list[Any]]) -> _Record:
+        """Write the runs inside a region or a list of tiles, and return its own record."""
+        if not isinstance(control, Control):
+            sharing = min(self.threads, len(control), MOST_THREADS)
+            words = [len(control), sharing, self.plan.scratch]
+            return _Record(runtime().tiles, words, list(map(self.run_of, control)))
         text, runs = print_control(control, "region")
         compiled = _compiled.get(text) or _Compiled(Code(text, has_control_flow=True), "region")
         _compiled[text] = compiled
         self.referenced.append(compiled)
-        return compiled.address, [], runs
-
-    def _tiles(self, tiles: list[list[Any]]) -> tuple[int, list[int], Sequence[Sequence[Any]]]:
-        sharing = min(self.threads, len(tiles), MOST_THREADS)
-        return runtime().tiles, [len(tiles), sharing, self.plan.scratch], tiles
+        starts = list(map(self.run_of, runs))
+        if not control.is_shared:
+            return _Record(compiled.address, [], starts)
+        return self._nested(
+            [[_Record(compiled.address, [k], starts)] for k in range(control.bound)]
+        )
 
     def run_of(self, items: Sequence[Any], first: Sequence[int] = ()) -> int:
-        """Write records that end in a null, and return the position of the first.
-
-        The words of a record that has runs inside it end in the address of each.
-        """
-        outer = {}
-        for k, item in enumerate(items):
-            if type(item) in (Control, list):
-                function, words, runs = (self._tiles if type(item) is list else self._region)(item)
-                outer[k] = function, words, list(map(self.run_of, runs))
+        """Write records that end in a null, and return the position of the first."""
+        items = [self._nested(item) if type(item) in (Control, list) else item for item in items]
         start = len(self.words)
         self.words += first
-        for k, item in enumerate(items):
-            if k in outer:
-                function, words, starts = outer[k]
-                self.record(function, words + starts)
-                self.links += range(len(self.words) - len(starts), len(self.words))
+        for item in items:
+            if isinstance(item, _Record):
+                self.record(item.function, item.words + item.runs)
+                self.links += range(len(self.words) - len(item.runs), len(self.words))
             elif isinstance(item, Call):
                 self.call(item)
             else:
@@ -182,7 +187,12 @@ def link(plan: Scheduled, examples: Sequence[Any], threads: int) -> Linked:
     table = _Table(catalogue, items, plan, threads)
     swaps = [item for item in flattened(items) if isinstance(item, Swap)]
     homes = {k: home for swap in swaps for k, home in (swap.a.homes or {}).items()}
-    settling = [w for k, home in homes.items() for w in (runtime().settle, 2, k, home.offset)]
+    settling = [
+        w
+        for k, home in homes.items()
+        if home.block == ARENA
+        for w in (runtime().settle, 2, k, home.offset)
+    ]
     start = table.run_of(items, settling)
     words = np.array(table.words, np.int64)
     words[table.links] = words.ctypes.data + 8 * words[table.links]

@@ -22,6 +22,8 @@ from lazyad.compiler.ir.buffers import FIRST_ARGUMENT, SCRATCH
 DONE, FAILED, MISMATCH, RAISED = range(4)
 MOST_THREADS = 256
 _SPINS = 2000  # each yields the core; then a worker sleeps
+# In a thread's own copy of the blocks, one of these stands in place of their number.
+_CALLER, _WORKER = -1, 0
 _FASTCALL = 0x80
 _HEAD = object.__basicsize__
 # Where NumPy 2's public structs keep their fields.
@@ -230,7 +232,12 @@ start:
   {_field("scratch.bytes", "i64", "words", 16)}
   {_field("count", "i64", "shared", -8)}
   %list = getelementptr i64, ptr %words, i64 3
-  %blocks = alloca ptr, i64 %count
+  %room = add i64 %count, 1
+  %space = alloca ptr, i64 %room
+  %is.caller = icmp eq i64 %id, 0
+  %role = select i1 %is.caller, i64 {_CALLER}, i64 {_WORKER}
+  store i64 %role, ptr %space
+  %blocks = getelementptr ptr, ptr %space, i64 1
   %bytes = mul i64 %count, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %blocks, ptr %shared, i64 %bytes, i1 false)
   {_field("scratch", "ptr", "blocks", 8 * SCRATCH)}
@@ -250,7 +257,10 @@ share:
   br label %claim
 claim:
   %tile = atomicrmw add ptr %cursor, i64 1 seq_cst
-  %is.mine = icmp slt i64 %tile, %end
+  %is.left = icmp slt i64 %tile, %end
+  %failed = load atomic i64, ptr @failed monotonic, align 8
+  %is.sound = icmp eq i64 %failed, 0
+  %is.mine = and i1 %is.left, %is.sound
   br i1 %is.mine, label %compute, label %exhausted
 compute:
   %records.at = getelementptr ptr, ptr %list, i64 %tile
@@ -259,8 +269,9 @@ compute:
   %passed = icmp eq i32 %status, 0
   br i1 %passed, label %claim, label %fail
 fail:
-  store atomic i64 1, ptr @failed seq_cst, align 8
-  br label %claim
+  %wide = zext i32 %status to i64
+  atomicrmw max ptr @failed, i64 %wide seq_cst
+  br label %done
 exhausted:
   %turn.next = add i64 %turn, 1
   %more = icmp slt i64 %turn.next, %threads
@@ -313,6 +324,8 @@ start:
   {_field("tiles", "i64", "words", 0)}
   {_field("threads", "i64", "words", 8)}
   %list = getelementptr i64, ptr %words, i64 3
+  %role = alloca i64
+  store i64 {_CALLER}, ptr %role
   %was.taken = atomicrmw xchg ptr @taken, i64 1 seq_cst
   %is.ours = icmp eq i64 %was.taken, 0
   br i1 %is.ours, label %seat, label %alone
@@ -368,11 +381,20 @@ open:
   atomicrmw add ptr @job, i64 1 seq_cst
   br label %wait
 wait:
+  %waited = phi i64 [0, %open], [%waited.next, %linger], [0, %listen]
   %helping = load atomic i64, ptr @helping seq_cst, align 8
   %is.idle = icmp eq i64 %helping, 0
   br i1 %is.idle, label %closed, label %linger
 linger:
   call i32 @{_YIELD}()
+  %waited.next = add i64 %waited, 1
+  %is.patient = icmp slt i64 %waited, {_SPINS // 20}
+  br i1 %is.patient, label %wait, label %listen
+listen:
+  %mark = getelementptr i64, ptr %role, i64 1
+  %heard = call i32 @signals(ptr %mark)
+  %heard.wide = zext i32 %heard to i64
+  atomicrmw max ptr @failed, i64 %heard.wide seq_cst
   br label %wait
 closed:
   %failed = load i64, ptr @failed
@@ -385,7 +407,8 @@ closed:
 
 # The words of `settle` are [block, offset]: it points the block at that place in the arena.
 # `python` calls its one word, an object, with the blocks' address and the plan's own arguments.
-# `signals` runs Python's signal handlers, so that Ctrl-C ends a long loop.
+# `signals` runs Python's signal handlers, so that Ctrl-C ends a long loop. It also ends the
+# steps that other threads are running, once one has failed.
 _SERVICES = f"""
 declare i32 @PyGILState_Ensure()
 declare void @PyGILState_Release(i32)
@@ -436,7 +459,20 @@ done:
   ret i32 %status
 }}
 
-define i32 @signals() {{
+define i32 @signals(ptr %blocks) {{
+start:
+  {_field("role", "i64", "blocks", -8)}
+  %failed = load atomic i64, ptr @failed seq_cst, align 8
+  %is.sharing = icmp sle i64 %role, {_WORKER}
+  %has.failed = icmp ne i64 %failed, 0
+  %is.over = and i1 %is.sharing, %has.failed
+  %is.worker = icmp eq i64 %role, {_WORKER}
+  %is.settled = or i1 %is.over, %is.worker
+  br i1 %is.settled, label %settled, label %ask
+settled:
+  %known = select i1 %is.over, i32 {FAILED}, i32 {DONE}
+  ret i32 %known
+ask:
   %gil = call i32 @PyGILState_Ensure()
   %outcome = call i32 @PyErr_CheckSignals()
   call void @PyGILState_Release(i32 %gil)

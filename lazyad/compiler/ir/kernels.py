@@ -51,7 +51,7 @@ ELEMENTWISE = {
 COSTS = {
     **dict.fromkeys(TRANSCENDENTAL, 30),
     **dict.fromkeys(SPECIAL, 200),
-    **dict.fromkeys(("fmod", "remainder", "floor_divide"), 60),
+    **dict.fromkeys(("fmod", "remainder", "floor_divide"), 20),
     **dict.fromkeys(("divide", "over", "sqrt"), 9),
     "constant": 0,
     "copy": 0,

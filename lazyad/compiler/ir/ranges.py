@@ -34,6 +34,8 @@ class Ranges:
         #: For an atom, a form that it never exceeds. Each refers only to earlier atoms.
         self._ceilings: dict[Tensor, Form] = {}
         self._depth = 0
+        #: For a position that has been made safe, what it is as long as no check has failed.
+        self.unless_failed: dict[Tensor, Tensor] = {}
 
     def limit(self, count: "Tensor", steps: "Tensor", bound: int, offset: int) -> None:
         """Note that 0 <= count <= min(steps, bound) + offset."""
@@ -67,7 +69,7 @@ class Ranges:
         if op == "scalar":
             return _plus({}, {None: int(tensor.attr)})
         if self._depth < _DEEPEST and tensor.dtype.kind != "b":
-            if op == "view" and not args[0].shape:
+            if op == "view" and args[0].size == 1:
                 return self.form(args[0])
             form = self._linear(op, args)
             low, high = self._interval(tensor) if form is None else self._span(form)

@@ -40,6 +40,10 @@ class Region:
     #: The most steps that a loop can take.
     bound: int = 1
     location: Location | None = None
+    #: If its steps are independent, the slots that are sums; independence.py finds them.
+    sums: list[Slot] | None = None
+    #: Its steps may run on several threads at once.
+    is_shared: bool = False
     #: The tensors from outside that the blocks use; scheduling.py finds them.
     captured: list[Tensor] = field(default_factory=list)
 
@@ -57,7 +61,7 @@ def walk(block: Block) -> Iterator[Tensor]:
                 yield from walk(inner)
 
 
-def _finish(program: Program, region: Region) -> list[Tensor]:
+def add_region(program: Program, region: Region) -> list[Tensor]:
     """Add a region whose blocks are closed, and return its slots' outcomes."""
     firsts = [slot.first for slot in region.slots if slot.first]
     tensor = program.new("region", (region.head, *firsts), region, (), BOOL)
@@ -110,7 +114,7 @@ class Loop:
         for tensor in carried:
             tensor.attr.values.append(following[tensor])
         program.leave()
-        last = dict(zip(carried, _finish(program, region), strict=True))
+        last = dict(zip(carried, add_region(program, region), strict=True))
         steps = region.head
         if program.ranges.of(steps)[0] < 0:
             steps = program.map("maximum", INDEX, steps, program.scalar(0, INDEX))
@@ -142,7 +146,9 @@ def branch(
             for a, b in differing
         ]
     else:
-        chosen = _finish(program, Region(condition, blocks, [Slot([a, b]) for a, b in differing]))
+        chosen = add_region(
+            program, Region(condition, blocks, [Slot([a, b]) for a, b in differing])
+        )
     outcomes = dict(zip(differing, chosen, strict=True))
     return [outcomes.get(pair, pair[0]) for pair in pairs]
 

@@ -33,6 +33,8 @@ class Control(NamedTuple):
     goes_on: Buffer | None = None
     bound: int = 1
     location: Location | None = None
+    sums: list[Buffer] | None = None
+    is_shared: bool = False
 
     @property
     def is_loop(self) -> bool:

@@ -13,7 +13,8 @@ An op is one of the following, or else an elementwise function of arguments of t
 A tensor belongs to a block. One that is the same at every step of a loop is put before that loop.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from hashlib import blake2b
 from itertools import pairwise
 from math import frexp, isfinite, prod
@@ -56,6 +57,12 @@ class Block:
         self.effects: list[Tensor] = []
         #: Tensors are still being added, so its own may be used.
         self.is_open = True
+
+    def move_into(self, parent: "Block") -> None:
+        self.parent, self.level, self.loops = parent, parent.level + 1, parent.loops + self.is_loop
+        for tensor in self.tensors:
+            for inner in tensor.attr.blocks if tensor.op == "region" else ():
+                inner.move_into(self)
 
 
 class Tensor:
@@ -113,7 +120,7 @@ class Program:
         #: The innermost open block.
         self.block = Block(None, is_loop=False, is_sure=True)
         self.known: dict[Hashable, Tensor] = {}
-        self._count = 0
+        self._count = self._floor = 0
 
     def enter(self, *, is_loop: bool, is_sure: bool) -> Block:
         self.block = Block(self.block, is_loop=is_loop, is_sure=is_sure)
@@ -122,6 +129,14 @@ class Program:
     def leave(self) -> None:
         assert self.block.parent
         self.block.is_open, self.block = False, self.block.parent
+
+    @contextmanager
+    def appending_to(self, block: Block) -> Iterator[None]:
+        """Add tensors to a finished block. None goes outside it, or is shared with earlier ones."""
+        outside = self.block, self.known, self._floor
+        self.block, self.known, self._floor = block, {}, block.level
+        yield
+        self.block, self.known, self._floor = outside
 
     def adopt(self, block: Block) -> None:
         """Make the tensors of a closed block, which has no effects, run unconditionally."""
@@ -150,7 +165,7 @@ class Program:
         home = block = self.block
         if tensor.op in _NEVER_MOVED:
             return home
-        level = max((arg.block.level for arg in tensor.args), default=0)
+        level = max([self._floor, *(arg.block.level for arg in tensor.args)])
         is_free = tensor.op in FREE or tensor.op == "constant"
         is_cheap = max(t.size for t in (tensor, *tensor.args)) <= _CHEAP_TO_SPECULATE
         is_conditional = False

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyad.compiler.ir import affine
-from lazyad.compiler.ir.tensors import INDEX, Program, Tensor, is_uniform
+from lazyad.compiler.ir.tensors import INDEX, Program, Tensor, is_uniform, unreshaped
 from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol, select, where
 from lazyad.graph.arrays import Shape
 from lazyad.ops.indexing import ARRAY, spelled_out
@@ -60,18 +60,41 @@ def _select(
     axes = [axis for axis, move in enumerate(moves) if move is ARRAY]
     if not arrays or 0 in result:
         return _Selection(result, tuple(rows), (), ())
-    positions = [_in_range(program, a, base[axis]) for a, axis in zip(arrays, axes, strict=True)]
-    last = first + len(block)
+    last, shifts = first + len(block), {}
+    positions = []
+    for array, axis in zip(arrays, axes, strict=True):
+        if window := _window(program, array, base[axis]):
+            shifts[axis], array = window
+        positions.append(_in_range(program, array, base[axis]))
     spans = [range(last - len(position.shape), last) for position in positions]
     regular = [_as_affine(p, span, result) for p, span in zip(positions, spans, strict=True)]
     if distinct and not (all(regular) and _all_distinct(positions, block)):
-        regular = [None] * len(regular)
+        regular = [row if axis in shifts else None for row, axis in zip(regular, axes, strict=True)]
     computed = []
     for axis, row, position, span in zip(axes, regular, positions, spans, strict=True):
         rows[axis] = row or affine.fixed(0, len(result))
         if row is None:
             computed.append((axis, program.spread(position, span, result)))
+        elif axis in shifts:
+            computed.append((axis, program.broadcast(shifts[axis], result)))
     return _Selection(result, tuple(rows), *(zip(*computed, strict=True) if computed else ((), ())))
+
+
+def _window(program: Program, positions: Tensor, size: int) -> tuple[Tensor, Tensor] | None:
+    """Split `start + arange(n)`, a slice that slides, into a checked start and constant steps."""
+    total = unreshaped(positions)
+    if total.op != "add" or total.dtype != INDEX or max(positions.shape, default=1) < total.size:
+        return None
+    start, steps = sorted(total.args, key=lambda arg: arg.op == "constant")
+    if steps.op != "constant" or start.op != "view" or start.args[0].size > 1:
+        return None
+    least, offsets = int(steps.attr.min()), steps.attr.reshape(positions.shape)
+    first = (Symbol(program, program.reshape(start.args[0], ())) + least).tensor
+    room = size - int(np.ptp(offsets))
+    # A negative position would wrap on its own, and so split the window.
+    if room < 1 or np.ptp(np.diff(offsets.ravel())) or program.ranges.of(first)[0] < 0:
+        return None
+    return _in_range(program, first, room), program.constant(offsets - least)
 
 
 def _values(tensor: Tensor) -> Any:
@@ -95,7 +118,9 @@ def _in_range(program: Program, position: Tensor, size: int) -> Tensor:
         return wrapped.tensor
     is_bad = Symbol(program, program.cast(wrapped.tensor, np.dtype(np.uint64))) >= size
     program.check(is_bad.tensor)
-    return select(program, (is_bad, 0, wrapped), INDEX)
+    safe = select(program, (is_bad, 0, wrapped), INDEX)
+    program.ranges.unless_failed[safe] = wrapped.tensor
+    return safe
 
 
 def _as_affine(position: Tensor, axes: Sequence[int], shape: Shape) -> affine.Affine | None:
@@ -213,6 +238,12 @@ def lower_write(
     value = program.broadcast(value, shape)
     if not positions:
         return program.update(base, regular, value, add=add)
+    if not add and all(map(is_uniform, positions)) and base.dtype.itemsize >= 4:
+        # As a sum, `a[i] = a[i] + x` does not tie one step of a loop to the next.
+        for old, term in (value.args, value.args[::-1]) if value.op == "add" else ():
+            if (old.op, old.args) == ("gather", (base, *positions)) and old.attr == (regular, axes):
+                value, add = term, True
+                break
     # Writes that may repeat a position are made one after another, and sums need an atomic.
     if add and base.dtype.itemsize < program.target.narrowest_scatter_add:
         raise NoLoweringError

@@ -215,7 +215,9 @@ class _Writer:
         body += self._moves(block.tensors[-1].buffer, carried)
         steps = int(head.attr) if head.op == "scalar" else head.buffer
         goes_on = region.goes_on and region.goes_on.parameter.buffer
-        self.steps.append(Control(steps, [body], carried, goes_on, region.bound, region.location))
+        sums = None if region.sums is None else [slot.parameter.buffer for slot in region.sums]
+        loop = Control(steps, [body], carried, goes_on, region.bound, region.location, sums)
+        self.steps.append(loop._replace(is_shared=region.is_shared))
         return carried
 
     def _branch(self, tensor: Tensor) -> list[Buffer]:

@@ -51,7 +51,9 @@ def aligned(nbytes: int) -> Any:
     return raw[start : start + nbytes]
 
 
-def _uses(steps: Sequence[Step], uses: list[set[Buffer]], started: set[Buffer]) -> None:
+def _uses(
+    steps: Sequence[Step], uses: list[set[Buffer]], started: set[Buffer]
+) -> list[set[Buffer]]:
     """Add to `uses` the buffers that need their memory at each step, and to `started` all."""
     for step in steps:
         used = set.union(*buffers_of(step))
@@ -64,16 +66,41 @@ def _uses(steps: Sequence[Step], uses: list[set[Buffer]], started: set[Buffer]) 
                 _uses(body, uses, started)
             # What a loop takes from outside has to last until its last step.
             uses.append(used | (earlier & set().union(*uses[start:])))
+    return uses
 
 
-def plan_memory(steps: Sequence[Step]) -> tuple[int, int, Any]:
+def _private_buffers(loop: Control) -> set[Buffer] | None:
+    """Return what each thread needs its own copy of, or None if the steps have to take turns."""
+    inside = list(flattened(loop.bodies[0]))
+    written = set().union(*(buffers_of(step)[1] for step in inside))
+    if any(isinstance(step, Group) for step in inside) or any(b.homes for b in loop.results):
+        return None
+    return written - set(loop.results)
+
+
+def _share_loops(steps: list[Step]) -> list[Control]:
+    """Move the buffers of loops that threads share into scratch space, and return those loops."""
+    found = []
+    for k, step in enumerate(steps):
+        if isinstance(step, Control) and step.is_shared:
+            private = _private_buffers(step)
+            steps[k] = step._replace(is_shared=private is not None)
+            found += [step] * (private is not None)
+            for buffer in private or ():
+                (buffer.homes[buffer.block] if buffer.homes else buffer).block = SCRATCH
+        elif isinstance(step, Control):
+            found += [loop for body in step.bodies for loop in _share_loops(body)]
+    return found
+
+
+def plan_memory(steps: list[Step]) -> tuple[int, int, Any]:
     """Return the sizes of the arena and of one thread's scratch space, and the constants' block."""
-    uses: list[set[Buffer]] = []
-    _uses(steps, uses, set())
+    shared, uses = _share_loops(steps), _uses(steps, [], set())
     groups = [step for step in flattened(steps) if isinstance(step, Group)]
     scratch = [
         _allocate([set.union(*buffers_of(nest)) for nest, _ in g.members], SCRATCH) for g in groups
     ]
+    scratch += [_allocate(_uses(loop.bodies[0], [], set()), SCRATCH) for loop in shared]
     constants = {buffer for used in uses for buffer in used if buffer.block == CONSTANTS}
     pool = aligned(_allocate([constants], CONSTANTS))
     for buffer in constants:

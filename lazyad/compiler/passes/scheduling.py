@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from lazyad.compiler.ir.regions import Slot, walk
 from lazyad.compiler.ir.tensors import BOOL, UNROLLED, Block, Program, Tensor
+from lazyad.compiler.passes.independence import find_independence
 
 # Work that may be unsafe, or endless, unless the checks before it have passed.
 _RESTS_ON_CHECKS = frozenset({"region", "library", "python"})
@@ -20,7 +21,10 @@ def schedule(program: Program, outputs: Sequence[Tensor]) -> list[Tensor]:
     if not any(tensor.op == "region" for tensor in root.tensors):
         tensors = root.tensors
     else:
-        _arrange(program, root, _needed([*outputs, *root.effects]))
+        _prune(root, _needed([*outputs, *root.effects]))
+        if program.target.threads:
+            find_independence(program, root, may_share=True)
+        _arrange(program, root)
         tensors = list(walk(root))
     for position, tensor in enumerate(tensors):
         tensor.position = position
@@ -48,17 +52,26 @@ def _needed(roots: Sequence[Tensor]) -> set[Tensor | Slot]:
     return needed
 
 
-def _arrange(program: Program, block: Block, needed: set[Tensor | Slot]) -> None:
+def _prune(block: Block, needed: set[Tensor | Slot]) -> None:
     block.tensors = [tensor for tensor in block.tensors if tensor in needed]
     for tensor in block.tensors:
+        if tensor.op == "region":
+            region = tensor.attr
+            region.slots = [slot for slot in region.slots if slot in needed]
+            tensor.args = region.head, *(slot.first for slot in region.slots if slot.first)
+            for inner in region.blocks:
+                _prune(inner, needed)
+
+
+def _arrange(program: Program, block: Block) -> None:
+    for position, tensor in enumerate(block.tensors):
+        tensor.position = position
         if tensor.op != "region":
             continue
         region = tensor.attr
-        region.slots = [slot for slot in region.slots if slot in needed]
-        tensor.args = region.head, *(slot.first for slot in region.slots if slot.first)
         captured: dict[Tensor, None] = {}
         for k, inner in enumerate(region.blocks):
-            _arrange(program, inner, needed)
+            _arrange(program, inner)
             program.block = inner
             program.new("yield", tuple(slot.values[k] for slot in region.slots), region, (), BOOL)
             captured |= {a: None for t in inner.tensors for a in _inputs(t) if a.block is not inner}
