@@ -13,7 +13,7 @@ from typing import Any
 from lazyad.compiler.cpu.ir import TYPES, Function, Value, literal
 from lazyad.compiler.ir.buffers import ARENA, SCRATCH, Buffer
 from lazyad.compiler.ir.kernels import Instruction
-from lazyad.compiler.ir.steps import ForeignCall, Swap, flattened
+from lazyad.compiler.ir.steps import Control, ForeignCall, Swap, flattened
 from lazyad.compiler.ir.tensors import UNROLLED
 from lazyad.compiler.passes.memory import size_class
 from lazyad.compiler.passes.outlining import Call, Scalars

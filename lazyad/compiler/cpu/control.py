@@ -68,8 +68,6 @@ def print_control(control: Control, name: str) -> tuple[str, list[list[Any]]]:
     printer = _Printer(items, first_word=control.is_shared)
     cells = printer.cells
     if control.is_shared:
-        # The shared arrays may have been taken for small ones that are written at fixed places.
-        cells.registers = cells.registers - set(control.results) | {control.results[0]}
         cells.store(control.results[0], 0, word(printer.f, 0))
         for swap in (item for item in inline_items(items) if isinstance(item, Swap)):
             cells.settle(swap.a.homes or {})

@@ -75,8 +75,6 @@ class LanePrinter:
         in_memory = [buffer for buffer in self.private if buffer not in cells.registers]
         if sum(buffer.nbytes // buffer.dtype.itemsize for buffer in in_memory) > _MOST_PRIVATE:
             raise NoLanesError
-        if any(prod(buffer.shape) <= UNROLLED for buffer in shared):  # it may be copied whole
-            raise NoLanesError
         self.memory = {
             b: self.f.array(element_of(b), self.width * b.nbytes // b.dtype.itemsize)
             for b in in_memory
@@ -283,9 +281,12 @@ class LanePrinter:
         if buffer in self.private and buffer not in self.memory:
             assert isinstance(offset, int)
             return self.values.get((buffer, offset)) or literal(0, TYPES[buffer.dtype.char])
-        if buffer not in self.private and not isinstance(offset, Ramp):
-            if isinstance(offset, int) or not offset.lanes:
-                return self.cells.load(buffer, offset)
+        if (
+            buffer not in self.private
+            and not isinstance(offset, Ramp)
+            and not getattr(offset, "lanes", 0)
+        ):
+            return self.cells.load(buffer, offset)
         pointer, stride, offsets = self._address(buffer, offset)
         lanes = Lanes(self.width, self.width, self.mask)
         value = vectors.load(self.f, pointer, element_of(buffer), stride, offsets, lanes)

@@ -75,7 +75,9 @@ def _versions(slot: Slot, tensors: Sequence[Tensor]) -> tuple[set[Any], list[Ten
             versions.update([tensor] * (tensor.attr.values[0] in versions))
         elif not versions.isdisjoint(tensor.args):
             uses.append(tensor)
-            if (tensor.op == "scatter" and tensor.args[0] in versions) or _only_adds(tensor, versions):
+            if (tensor.op == "scatter" and tensor.args[0] in versions) or _only_adds(
+                tensor, versions
+            ):
                 versions.add(tensor)
     return versions, uses
 
