@@ -31,7 +31,14 @@ SPECIAL = frozenset(
         *("gamma", "gammaln", "loggamma", "rgamma", "psi", "beta", "betaln"),
         *("gammainc", "gammaincc", "betainc", "stdtr", "chdtr", "chdtrc"),
         *("i0", "i1", "i0e", "i1e", "j0", "j1", "y0", "y1", "k0", "k1"),
-        *("jv", "yv", "iv", "kv", "ive"),
+        *("jv", "yv", "iv", "kv", "ive", "kve", "k0e", "k1e", "poch", "binom", "gammasgn"),
+        *("gammaincinv", "gammainccinv", "betaincc", "betaincinv", "betainccinv", "stdtrit"),
+        *("chdtri", "pdtr", "pdtrc", "fdtr", "fdtrc", "fdtri", "gdtr", "gdtrc", "chndtr"),
+        *("owens_t", "ndtri_exp", "erfi", "dawsn", "voigt_profile", "wrightomega", "powm1"),
+        *("boxcox1p", "inv_boxcox", "inv_boxcox1p", "pseudo_huber"),
+        *("ellipk", "ellipkm1", "ellipe", "ellipkinc", "ellipeinc"),
+        *("elliprc", "elliprd", "elliprf", "elliprg", "elliprj"),
+        *("hyp0f1", "hyp1f1", "hyp2f1", "hyperu"),
     }
 )
 #: The elementwise instructions, named as NumPy's ufuncs, with the kinds of dtype that they take.

@@ -13,11 +13,12 @@ from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.kernels import COSTS
 from lazyad.compiler.ir.ranges import Ranges
 from lazyad.compiler.ir.regions import Loop, Region, Slot, add_region, walk
-from lazyad.compiler.ir.tensors import BOOL, FREE, INDEX, Block, Program, Tensor
+from lazyad.compiler.ir.tensors import BOOL, FREE, INDEX, UNROLLED, Block, Program, Tensor
 
 # Fewer steps are left in order, so that their sums round as Python's do.
 _FEWEST_STEPS = 16
 _WORTH_THREADS = 1_000_000  # additions
+_WORTH_A_COPY = 16  # additions, for each element of a sum that a chunk has to itself
 _CHUNKS_PER_THREAD = 8
 _STEPS_UNTIL_DONE = 8  # a guess, for a loop that its data ends
 # A larger body has kernels that are shared among threads themselves.
@@ -57,7 +58,8 @@ def _sums(loop: Region, ranges: Ranges) -> list[Slot] | None:
             is_closed &= len({t in versions for t in (*other.values, other.first) if t}) == 1
         if not is_closed:
             return None
-        if not _has_own_parts(uses, loop, ranges):
+        # A small array may be copied as a whole.
+        if slot.values[0].size <= UNROLLED or not _has_own_parts(uses, loop, ranges):
             if not all(_only_adds(use, versions) for use in uses):
                 return None
             sums.append(slot)
@@ -75,10 +77,8 @@ def _versions(slot: Slot, tensors: Sequence[Tensor]) -> tuple[set[Any], list[Ten
             versions.update([tensor] * (tensor.attr.values[0] in versions))
         elif not versions.isdisjoint(tensor.args):
             uses.append(tensor)
-            if (tensor.op == "scatter" and tensor.args[0] in versions) or _only_adds(
-                tensor, versions
-            ):
-                versions.add(tensor)
+            is_write = tensor.op == "scatter" and tensor.args[0] in versions
+            versions.update([tensor] * (is_write or _only_adds(tensor, versions)))
     return versions, uses
 
 
@@ -132,7 +132,7 @@ def _is_worth_threads(loop: Region, threads: int) -> bool:
     if any(t.op == "python" or _points(t) > _LARGEST_TENSOR for t in walk(loop.blocks[0])):
         return False
     copies = sum(slot.values[0].size for slot in loop.sums) * threads * _CHUNKS_PER_THREAD
-    return _work(loop) >= max(_WORTH_THREADS, 16 * copies)
+    return _work(loop) >= max(_WORTH_THREADS, _WORTH_A_COPY * copies)
 
 
 def _cut_into_chunks(program: Program, tensor: Tensor) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lazyad.compiler.ir.buffers import ARENA, CONSTANTS, SCRATCH, Buffer
-from lazyad.compiler.ir.steps import Control, flattened
+from lazyad.compiler.ir.steps import Control, Swap, flattened
 from lazyad.compiler.passes.tiling import Group, Step, buffers_of
 
 ALIGNMENT = 64
@@ -73,9 +73,11 @@ def _private_buffers(loop: Control) -> set[Buffer] | None:
     """Return what each thread needs its own copy of, or None if the steps have to take turns."""
     inside = list(flattened(loop.bodies[0]))
     written = set().union(*(buffers_of(step)[1] for step in inside))
-    if any(isinstance(step, Group) for step in inside) or any(b.homes for b in loop.results):
+    swapped = {buffer for step in inside if isinstance(step, Swap) for buffer in step}
+    shared = set(loop.results[1:])
+    if any(isinstance(step, Group) for step in inside) or swapped & shared:
         return None
-    return written - set(loop.results)
+    return written - shared
 
 
 def _share_loops(steps: list[Step]) -> list[Control]:
