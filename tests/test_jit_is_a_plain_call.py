@@ -153,6 +153,34 @@ def test_the_keys_of_a_dict_count_by_type():
     assert len(versions(step)) == 7
 
 
+def test_python_numbers_keep_their_types():
+    def f(s):
+        return s > 0, (s > 0) + (s > 1), s * 1j, s / 2, np.float32(s)
+
+    step = la.jit(f)
+    for s in 2.0, -1.0, 0.5:
+        assert [(type(x), x) for x in step(s)] == [(type(x), x) for x in f(s)]
+    assert is_compiled(step)
+
+
+def test_a_numpy_integer_serves_as_an_index_a_size_and_a_seed():
+    def f(x, n):
+        return np.random.default_rng(n).normal(size=(2,) * n) + x[n]
+
+    step, pick = la.jit(f), la.jit(lambda x, n: x[n])
+    for n in [*np.arange(3)] * 2:
+        assert_allclose(step(X, n), f(X, n))
+        assert pick(X, n) == X[n]
+    assert (len(versions(step)), len(versions(pick))) == (3, 1) and is_compiled(step)
+
+
+def test_a_plan_knows_which_argument_is_an_array_from_outside():
+    step = la.jit(lambda a: a + (a is OUTSIDE))
+    for a, bonus in [(OUTSIDE, 1), (OUTSIDE.copy(), 0)] * 2:
+        assert_allclose(step(a), OUTSIDE + bonus)
+    assert is_compiled(step) and len(versions(step)) == 2
+
+
 def records(*values):
     return np.array([(v, 1) for v in values], [("t", float), ("n", int)])
 
@@ -328,7 +356,7 @@ def test_plans_that_keep_failing_are_reported(monkeypatch):
             assert_array_equal(step(X), np.sin(X))
     y = np.sum(np.sin(x))
     with pytest.warns(la.UncompiledWarning, match="a graph.*keeps failing") as caught:
-        for k in range(3 * HOT):
+        for k in range(HOT + 2 * limits.MOST_FALSE_ALARMS):
             x.value, x.grad = X + k, None
             y.backward()
             assert_allclose(x.grad, np.cos(X + k))

@@ -1,5 +1,6 @@
 """The tests in which every declared op is enrolled, through the samples of its declaration."""
 
+import pkgutil
 import warnings
 import zlib
 
@@ -8,13 +9,14 @@ import pytest
 from helpers import is_compiled
 
 import lazyad as la
+import lazyad.scipy
 from lazyad.frontend import scoped
 from lazyad.frontend.origins import load_rules
 from lazyad.graph.trees import flatten
 from lazyad.ops.declare import INTERCEPTS, SAMPLES, UFUNCS, Draw
 
-for module in "scipy.linalg", "scipy.special":
-    load_rules(module)
+for module in pkgutil.iter_modules(lazyad.scipy.__path__):
+    load_rules(f"scipy.{module.name}")
 # These functions reach a node only in a scope.
 STAND_INS = {
     function: scoped(function, prunes=False)

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.dask.axes import MIXED, SIGNATURES, UNKNOWN
+from lazyad.dask.axes import MIXED, SIGNATURES, UNKNOWN, Labels
 from lazyad.errors import LazyadError, located
 from lazyad.graph.arrays import Shape
 from lazyad.graph.state import local, modes
 from lazyad.graph.subgraphs import Call, Form, as_node, emit, staged
+from lazyad.ops.indexing import GETITEM
 from lazyad.ops.squares import LENGTH
 
 _LINEAR_FAMILIES = ("identity", "barrier", "view", "join", "scalar")
@@ -71,6 +72,8 @@ class Split:
         self.graph, self.captured = staged(lambda *arrays: [loss(*arrays)], *forms)
         self.first_call = len(self.graph.parameters) + len(self.graph.literals)
         self.folds: list[Fold] = []
+        #: By the position of a subscript: which of its inputs holds the numbers of the rows.
+        self._row_numbers: dict[int, int] = {}
         self._calls = list(self.graph.calls)
         #: It makes or holds an array, besides the data, that has a part for each row.
         self.has_whole_arrays = False
@@ -118,6 +121,9 @@ class Split:
         if operator.family not in SIGNATURES:
             raise NotFollowedError(operator.name)
         given, result = SIGNATURES[operator.family](recipe, [x.shape for x in inputs])
+        if operator is GETITEM and (axis := inputs[0].axis) is not None:
+            given[0] = list(given[0])
+            given[0][axis] = self._row_label(position, given, axis)
         rows = {
             (own[x.axis], x.shape[x.axis]) for x, own in zip(inputs, given) if x.axis is not None
         }
@@ -146,6 +152,21 @@ class Split:
         degree = 1 if ufunc is np.add and kinds != {"b"} else _NONLINEAR
         return value._replace(passes=value.passes + 1, degree=degree, cuts=cuts)
 
+    def _row_label(self, place: int, given: Sequence[Labels], axis: int) -> Any:
+        """In `a[np.arange(len(a)), columns]` the rows go with the axis of their numbers."""
+        if given[0][axis] != UNKNOWN:
+            return given[0][axis]
+        call, k = self._call(place), 1 + given[0][:axis].count(UNKNOWN)
+        position, extent = call.inputs[k], self.values[call.inputs[0]].shape[axis]
+        if not self.count <= position < self.first_call or extent != self.rows:
+            return UNKNOWN
+        node = as_node([*self.captured, *self.graph.literals][position - self.count])
+        is_line = node.shape.count(extent) == 1 and not node.sources
+        if not (is_line and np.array_equal(np.ravel(node.output), np.arange(extent))):
+            return UNKNOWN
+        self._row_numbers[place] = k
+        return given[k][node.shape.index(extent)]
+
     def _emitted(
         self, wanted: Sequence[int], known: Mapping[int, Any], blocks: Sequence[Any], start: Any
     ) -> list[Any]:
@@ -170,7 +191,10 @@ class Split:
                 shape[value.axis] = shape[value.axis] // self.rows * len(blocks[0])
                 recipe = call.recipe._replace(params={**call.recipe.params, "shape": tuple(shape)})
                 call = call._replace(recipe=recipe)
-            found[position] = emit(call, [*map(part, operands, value.cuts)] or operands)
+            operands = [*map(part, operands, value.cuts)] or operands
+            if k := self._row_numbers.get(position):
+                operands[k] = operands[k] - start
+            found[position] = emit(call, operands)
         return [found[position] for position in wanted]
 
     def folds_of_block(

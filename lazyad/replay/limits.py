@@ -7,6 +7,6 @@ MOST_ARGUMENTS = 10_000
 #: Plans that one jitted function keeps: in all, and for arguments of the same kind.
 MOST_VERSIONS, MOST_BRANCHES = 64, 16
 #: How often plans may decline what eager mode then computes, before their owner gives them up.
-MOST_FALSE_ALARMS = 4
+MOST_FALSE_ALARMS = 16
 #: A region that makes fewer calls than this is over long before it could be compiled.
 LEAST_REGION_CALLS = 1000

@@ -92,7 +92,7 @@ class Arguments:
         #: The leaves of `(args, kwargs)`, as the caller gave them.
         self.given, self.outline = flatten(self.call)
         self.is_traced = [
-            key not in static and type(item) not in static and _is_traced(item)
+            key not in static and _is_traced(item)
             for key, value in (*enumerate(args), *kwargs.items())
             for item in flatten(value)[0]
         ]

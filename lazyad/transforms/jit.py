@@ -31,7 +31,6 @@ def _no_version(args: Any, kwargs: Any) -> Any:
 class _Jitted(PlanCache[Any]):
     def __init__(self, function: Function, static: set[Any]) -> None:
         super().__init__(f"jit runs {getattr(function, '__name__', 'the function')}")
-        #: `static` has the positions, the names and the types of the arguments not to be traced.
         self.function, self.static = function, static
         #: The replay that fitted last.
         self.recent: Function = _no_version

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy import generic, ndarray
 
+from lazyad.frontend.promotion import owner_of
 from lazyad.graph.devices import device_of
 from lazyad.graph.handles import ArrayNode, is_scalar
 from lazyad.graph.ledger import ledger
@@ -27,9 +28,7 @@ def _owner(array: Any) -> Any:
     """Return the array at the end of a chain of views, plain or traced."""
     while isinstance(array, View) and array.base.node.device is None:
         array = array.parent
-    while isinstance(array, ndarray | np.void) and isinstance(array.base, ndarray):
-        array = array.base
-    return array
+    return owner_of(array) if isinstance(array, ndarray | np.void) else array
 
 
 def _is_numeric(item: Any) -> bool:
