@@ -51,3 +51,9 @@ def test_a_loop_gives_its_results_or_fails(least, monkeypatch):
     assert native.attempt(LOOP, too_far, summing(7)) is None
     with pytest.raises(IndexError):
         LOOP.forward(*too_far, **summing(7))
+
+
+def test_only_the_latest_plans_keep_their_memory():
+    for n in range(1, 8):
+        native.run(staged(lambda v: (v * 2,), Form.of(np.ones(n)))[0], np.ones(n))
+    assert [len(region.plan.idle) for region, _ in regions.plans] == [0, 0, 0, 1, 1, 1, 1]

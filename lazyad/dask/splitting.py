@@ -122,8 +122,8 @@ class Split:
             raise NotFollowedError(operator.name)
         given, result = SIGNATURES[operator.family](recipe, [x.shape for x in inputs])
         if operator is GETITEM and (axis := inputs[0].axis) is not None:
-            given[0] = list(given[0])
-            given[0][axis] = self._row_label(position, given, axis)
+            own = self._row_label(position, given, axis)
+            given[0] = [*given[0][:axis], own, *given[0][axis + 1 :]]
         rows = {
             (own[x.axis], x.shape[x.axis]) for x, own in zip(inputs, given) if x.axis is not None
         }

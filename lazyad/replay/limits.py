@@ -10,3 +10,5 @@ MOST_VERSIONS, MOST_BRANCHES = 64, 16
 MOST_FALSE_ALARMS = 16
 #: A region that makes fewer calls than this is over long before it could be compiled.
 LEAST_REGION_CALLS = 1000
+#: How many of the latest regions keep their workspaces, which may hold large tapes.
+MOST_WORKSPACES = 4

@@ -72,6 +72,8 @@ def _compiled(
     found = plans.find(key)
     entry = found[0] if found else (_Region(record, arrays), PlanCache("a loop or branch runs"))
     plans.prefer(key, entry)
+    for older, _ in list(plans)[-limits.MOST_WORKSPACES - 1 : -limits.MOST_WORKSPACES]:
+        older.plan.idle.clear()
     region, own = entry
     if own.obstacle or not region.is_native:
         return meaning()
