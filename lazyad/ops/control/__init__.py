@@ -1,5 +1,5 @@
-"""Loops and branches as regions: nodes that own a subgraph."""
+"""Loops and branches as regions: nodes that own a subgraph. Also their derivatives."""
 
-from lazyad.ops.control import primitives
+from lazyad.ops.control import primitives, pullbacks
 
-__all__ = ["primitives"]
+__all__ = ["primitives", "pullbacks"]

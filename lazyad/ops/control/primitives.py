@@ -9,7 +9,7 @@ BRANCH takes a bool, and the arrays that both of its `sides` take. It runs `side
 false, and `sides[1]` if it is true, and gives that side's results.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,17 @@ BRANCH = primitive(
 UNFILLED = primitive(
     unfilled, "unfilled", lambda anchor, shape, dtype: (shape, dtype), gives_array=True
 )
+
+
+def most_calls(graph: Subgraph) -> int:
+    """Return a bound on the calls that one run of a subgraph makes."""
+
+    def calls_of(settings: Mapping[str, Any]) -> int:
+        inner = [settings.get("body"), settings.get("graph"), *settings.get("sides", ())]
+        each = max((most_calls(part) for part in inner if isinstance(part, Subgraph)), default=0)
+        return settings["bound"] * max(each, 1) if "body" in settings else max(each, 1)
+
+    return sum(calls_of(call.recipe.params) for call in graph.calls)
 
 
 def record_loop(
