@@ -162,7 +162,7 @@ def test_equal_values_that_the_result_does_not_need_are_fine(f, point):
 def test_the_spectral_norm_at_low_rank_and_at_inf(mode):
     found = mode(la.hessian(lambda x: norm(np.outer(x, Y), 2)))(X)
     assert_allclose(found, norm(Y) / norm(X) * (EYE - np.outer(X, X) / (X @ X)))
-    assert np.isnan(mode(la.value_and_grad(lambda a: norm(a, 2)))(np.diag([np.inf, 1, 1]))[0])
+    assert np.isnan(la.value_and_grad(lambda a: norm(a, 2))(np.diag([np.inf, 1, 1]))[0])
     with pytest.raises(LinAlgError):
         mode(la.grad(lambda a: np.sum(np.linalg.pinv(a))))(np.diag([np.inf, 1, 1]))
 

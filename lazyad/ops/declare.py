@@ -96,16 +96,23 @@ def primitive(
     return operator
 
 
+def probe(node: Node) -> Any:
+    """Return one element that is typed as a node is."""
+    return np.ones(1, node.dtype) if (kind := number_type(node)) is None else kind(1)
+
+
+def broadcast_sample(domains: str) -> Sample:
+    """Return arguments that broadcast against each other. A word of digits is that number."""
+    shapes = (3, 11), (11,), (3, 1), ()
+    return sample(*(int(d) if d.isdigit() else Draw(s, d) for s, d in zip(shapes, domains.split())))
+
+
 def broadcasting(function: Callable[..., Any], *rules: Rule | None, **fields: Any) -> Operator:
     """Declare an elementwise operator. The engine sums its gradients over broadcast axes."""
 
     def infer(*inputs: Node, **params: Any) -> tuple[Shape, Any]:
-        probes = [
-            np.ones(1, node.dtype) if (kind := number_type(node)) is None else kind(1)
-            for node in inputs
-        ]
         with np.errstate(all="ignore"):
-            dtype = np.result_type(operator.forward(*probes, **params))
+            dtype = np.result_type(operator.forward(*map(probe, inputs), **params))
         return np.broadcast_shapes(*(node.shape for node in inputs)), dtype
 
     fields.setdefault("trait", Broadcasted)
@@ -115,9 +122,7 @@ def broadcasting(function: Callable[..., Any], *rules: Rule | None, **fields: An
 
 def elementwise(ufunc: Any, domains: str, *rules: Rule | None, **fields: Any) -> Operator:
     """Declare a ufunc, with the domain from which each of its inputs is sampled."""
-    shapes = (3, 11), (11,), (3, 1)
-    draws = [Draw(shape, domain) for shape, domain in zip(shapes, domains.split(), strict=False)]
-    SAMPLES[ufunc] = [sample(*draws)]
+    SAMPLES[ufunc] = [broadcast_sample(domains)]
     UFUNCS[ufunc] = broadcasting(ufunc, *rules, **fields)
     return UFUNCS[ufunc]
 

@@ -233,9 +233,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     elif np.isfinite(ord):
         total = np.sum(size**ord, axes, keepdims=keepdims)
         return np.where(total == 0, 0, total ** (1 / ord))[()]
-    if ord > 0:
-        return np.max(size, axes, keepdims=keepdims, initial=0 if 0 in x.shape else None)
-    return np.min(size, axes, keepdims=keepdims)
+    if ord > 0 and 0 in x.shape:
+        return np.max(size, axes, keepdims=keepdims, initial=0)
+    return (np.max if ord > 0 else np.min)(size, axes, keepdims=keepdims)
 
 
 @implements(np.linalg.cond, samples=[_SQUARE[0], sample(*_SQUARE[1].args, "fro")])

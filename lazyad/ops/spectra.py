@@ -20,7 +20,7 @@ class SpectrumError(LazyadError, LinAlgError):
     """A derivative needs values of a spectrum that are equal, or too close to be told apart."""
 
 
-def _refusal(cause: str) -> Exception:
+def refusal(cause: str) -> Exception:
     remedy = (
         "Break the symmetry, or write the result without the decomposition: with solve, slogdet,\n"
         "or scipy.linalg's expm, logm or sqrtm."
@@ -28,7 +28,7 @@ def _refusal(cause: str) -> Exception:
     return SpectrumError(located(cause, remedy))
 
 
-def _resolution(values: Any) -> float:
+def resolution(values: Any) -> float:
     """Return the smallest relative gap at which a quotient keeps most of its digits."""
     return max(1e-10, 32 * float(np.finfo(values.dtype).eps))
 
@@ -51,7 +51,7 @@ class Gaps:
 
     def __init__(self, values: Any, *, from_zero: bool = False) -> None:
         self.values, self.scale = values, _largest(values)
-        self.limit = (_resolution(values) * self.scale)[..., None]
+        self.limit = (resolution(values) * self.scale)[..., None]
         self.sizes, self.counts = np.abs(differences(values)), _apart(values)
         if from_zero:
             self.sizes = np.where(self.counts, self.sizes, np.abs(values)[..., None])
@@ -62,7 +62,7 @@ class Gaps:
 
     def admit(self, of_values: Any, of_vectors: list[Any], vectors: Any) -> list[Any]:
         """Check that the gaps bear these gradients of the columns, and return those."""
-        weights = sum(_largest(g, -2)[..., 0, :] for g in of_vectors if g is not None)
+        weights: Any = sum(_largest(g, -2)[..., 0, :] for g in of_vectors if g is not None)
         if of_values is not None:
             weights = weights + np.abs(of_values) * np.where(self.scale == 0, 1, self.scale)
         pairs = weights[..., None, :] + weights[..., None]
@@ -78,7 +78,7 @@ class Gaps:
         # A higher derivative may yet use the idle vectors, and must then not come out as 0.
         marks = self.unless(np.any(self.is_idle, -2))[..., None, :]
         cause = "eigenvectors and singular vectors have no derivative at (nearly) equal values"
-        marks = checked(marks, self.counts & is_lost, _refusal, cause)
+        marks = checked(marks, self.counts & is_lost, refusal, cause)
         return [None if g is None else times(g, marks) for g in of_vectors]
 
     def unless(self, is_unknown: Any) -> Any:
@@ -109,7 +109,7 @@ def defects(a: Any, values: Any, vectors: Any, inverse: Any) -> tuple[Any, Any, 
     # Unlike a norm, this bound does not change when the matrix is balanced.
     reach = np.sum((np.abs(inverse) @ np.abs(a)) * np.abs(vectors).mT, -1)
     is_tied = is_ill & (nearest <= 4 * eps * np.abs(values))
-    is_blurred = is_ill & ~(nearest > _resolution(values) * reach)
+    is_blurred = is_ill & ~(nearest > resolution(values) * reach)
     return np.where(is_ill, condition, 0), is_blurred, is_tied
 
 
@@ -118,14 +118,12 @@ def unless_defective(gradient: Any, inner: Any, *decomposition: Any) -> Any:
     condition, is_blurred, is_tied = defects(*decomposition)
     weights = _largest(inner)[..., 0]
     size = np.maximum(_largest(gradient, (-2, -1))[..., 0], _largest(weights))
-    has_cancelled = _resolution(gradient) * condition * weights > size
+    has_cancelled = resolution(gradient) * condition * weights > size
     cause = "a matrix that is (nearly) defective has equal eigenvalues, which have no derivative"
-    return checked(
-        gradient, (is_blurred & (weights > 0)) | is_tied | has_cancelled, _refusal, cause
-    )
+    return checked(gradient, (is_blurred & (weights > 0)) | is_tied | has_cancelled, refusal, cause)
 
 
 def unless_blurred(tangent: Any, *decomposition: Any) -> Any:
     """Return the tangent of the eigenvalues, with NaN for those that are nearly defective."""
     condition, is_blurred, _ = defects(*decomposition)
-    return np.where(is_blurred | (condition * _resolution(tangent) > 1), np.nan, tangent)
+    return np.where(is_blurred | (condition * resolution(tangent) > 1), np.nan, tangent)

@@ -1,5 +1,5 @@
-"""scipy.linalg on nodes."""
+"""scipy.linalg. `overwrite_a` and its kin only permit a write, so none is made."""
 
-from lazyad.ops import scipy_linalg
+from lazyad.scipy.linalg import banded, decompositions, equations, functions, solves
 
-__all__ = ["scipy_linalg"]
+__all__ = ["banded", "decompositions", "equations", "functions", "solves"]

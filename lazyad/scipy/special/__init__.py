@@ -1,5 +1,23 @@
-"""scipy.special on nodes."""
+"""scipy.special. SciPy computes every value, and these modules declare the derivatives."""
 
-from lazyad.ops import special
+from lazyad.scipy.special import (
+    bessel,
+    distributions,
+    elementary,
+    elliptic,
+    error_functions,
+    gamma,
+    hypergeometric,
+    incomplete,
+)
 
-__all__ = ["special"]
+__all__ = [
+    "bessel",
+    "distributions",
+    "elementary",
+    "elliptic",
+    "error_functions",
+    "gamma",
+    "hypergeometric",
+    "incomplete",
+]

@@ -1,10 +1,6 @@
-"""scipy.stats on nodes."""
+"""scipy.stats. SciPy's own Python runs on nodes, over the cores in `lazyad.scipy.special`."""
 
-from lazyad.ops import distributions
-from lazyad.ops.declare import implements
+from lazyad.scipy import linalg, special
+from lazyad.scipy.stats import multivariate, univariate
 
-__all__ = ["distributions"]
-
-for _owner, _methods in distributions.METHODS.items():
-    for _name, _method in _methods.items():
-        implements(getattr(_owner, _name), samples=(), arrays=0)(_method)
+__all__ = ["linalg", "multivariate", "special", "univariate"]

@@ -1,30 +1,25 @@
-"""scipy.linalg. This module is loaded only once the user has imported that.
-
-`overwrite_a` and its kin only permit a write, so none is made.
-"""
+"""Dense solves, and the Cholesky and LU factorisations that serve them."""
 
 from typing import Any
 
 import numpy as np
 from scipy import linalg
 
-from lazyad.graph.operators import Operator
 from lazyad.graph.record import call, unpack
-from lazyad.graph.state import no_grad
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import always, arr, implements, like_first, primitive, sample, unsupported
+from lazyad.ops.declare import always, arr, implements, primitive, sample, unsupported
 from lazyad.ops.joining import as_array
-from lazyad.ops.linalg import TRIANGULAR_SOLVE, adjoint, as_floating, as_square, eye_like
+from lazyad.ops.linalg import (
+    TRIANGULAR_SOLVE,
+    adjoint,
+    as_square,
+    eye_like,
+    real_dtype,
+)
 from lazyad.ops.subscripts import subscript
+from lazyad.scipy.linalg.operands import operand
 
 _GENERAL, _DEFINITE = arr(3, 3, domain="invertible"), arr(6, 6, domain="definite")
-
-
-def _checked(array: Any, check_finite: bool) -> Any:
-    array = as_floating(as_array(array))
-    if check_finite and not np.all(np.isfinite(array)):
-        raise ValueError("array must not contain infs or NaNs")
-    return array
 
 
 def _turned(a: Any, trans: Any) -> Any:
@@ -49,7 +44,7 @@ def solve_triangular(
     overwrite_b: bool = False,
     check_finite: bool = True,
 ) -> Any:
-    a, b = as_square(_checked(a, check_finite)), _checked(b, check_finite)
+    a, b = as_square(operand(a, check_finite)), operand(b, check_finite)
     a, b = cast(a, np.result_type(a, b)), cast(b, np.result_type(a, b))
     a = _turned(np.where(eye_like(a) == 1, 1, a) if unit_diagonal else a, trans)
     lower = bool(lower) == (trans in (0, "N"))
@@ -61,7 +56,7 @@ def solve_triangular(
 def cholesky(
     a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Any:
-    return np.linalg.cholesky(_checked(a, check_finite), upper=not lower)
+    return np.linalg.cholesky(operand(a, check_finite), upper=not lower)
 
 
 _KEEPS_OTHER_TRIANGLE = bool(linalg.cho_factor(np.eye(2) + 1)[0][1, 0])  # until SciPy 1.18
@@ -106,7 +101,7 @@ def solve(
     assume_a: str | None = None,
     transposed: bool = False,
 ) -> Any:
-    a, b, kind = _checked(a, check_finite), _checked(b, check_finite), (assume_a or "gen")[:3]
+    a, b, kind = operand(a, check_finite), operand(b, check_finite), (assume_a or "gen")[:3]
     if kind == "pos":
         factor = np.linalg.cholesky(a, upper=not lower)
         return cho_solve((np.conjugate(factor) if transposed else factor, lower), b, False, False)
@@ -122,12 +117,12 @@ def solve(
 
 @implements(linalg.inv, samples=[sample(_GENERAL)])
 def inv(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
-    return np.linalg.inv(_checked(a, check_finite))
+    return np.linalg.inv(operand(a, check_finite))
 
 
 @implements(linalg.det, samples=[sample(_GENERAL)])
 def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
-    return np.linalg.det(cast(_checked(a, check_finite), np.result_type(a, np.float64)))
+    return np.linalg.det(cast(operand(a, check_finite), np.result_type(a, np.float64)))
 
 
 def row_order(pivots: Any) -> Any:
@@ -164,7 +159,7 @@ LU = primitive(
 def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     if a.ndim != 2 or a.shape[0] != a.shape[1]:
         raise unsupported(f"scipy.linalg.lu_factor of shape {a.shape}", "Pass one square matrix.")
-    return unpack(call(LU, _checked(a, check_finite)))
+    return unpack(call(LU, operand(a, check_finite)))
 
 
 @implements(
@@ -175,7 +170,7 @@ def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> A
 def lu_solve(
     lu_and_piv: Any, b: Any, trans: int = 0, overwrite_b: bool = False, check_finite: bool = True
 ) -> Any:
-    (factors, pivots), b = lu_and_piv, _checked(b, check_finite)
+    (factors, pivots), b = lu_and_piv, operand(b, check_finite)
     order = call(ROW_ORDER, as_array(pivots))
     b = b if trans else subscript(b, order)
     for lower in (False, True) if trans else (True, False):
@@ -183,21 +178,13 @@ def lu_solve(
     return subscript(b, np.argsort(order)) if trans else b
 
 
-def _expm_rule(g: Any, y: Any, a: Any) -> Any:
-    # The derivative is a block of a larger exponential. A large block would cost that accuracy.
-    with no_grad():
-        size = np.max(np.abs(g), (-2, -1), keepdims=True, initial=0)
-        size = np.where(size == 0, 1, size)
-    n = a.shape[-1]
-    rows = [
-        np.concatenate(pair, -1) for pair in [(a.mT, g / size), (np.zeros(a.shape, a.dtype), a.mT)]
-    ]
-    return call(EXPM, np.concatenate(rows, -2))[..., :n, n:] * size
-
-
-EXPM: Operator = primitive(
-    linalg.expm, "stacked", like_first, _expm_rule, reads="a", can_raise=always
-)
-implements(linalg.expm, samples=[sample(arr(3, 3)), sample(arr(2, 2, 2))])(
-    lambda A: call(EXPM, as_square(A))
-)
+@implements(linalg.lu, samples=[sample(_GENERAL), sample(_GENERAL, True)])
+def lu(
+    a: Any, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Any, ...]:
+    factors, pivots = lu_factor(a, check_finite=check_finite)
+    lower, upper = np.tril(factors, -1) + eye_like(factors), np.triu(factors)
+    rows = np.argsort(call(ROW_ORDER, pivots))
+    if permute_l:
+        return subscript(lower, rows), upper
+    return cast(rows[:, None] == np.arange(len(a)), real_dtype(factors)), lower, upper

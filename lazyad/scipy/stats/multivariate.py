@@ -1,0 +1,68 @@
+"""Covariance matrices by Cholesky's factorisation.
+
+SciPy takes their eigenvectors, which have no derivative at a multiple of the identity.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy import stats
+from scipy.stats import _multivariate
+
+from lazyad.frontend import rewritten
+from lazyad.ops.declare import arr, implements, sample
+from lazyad.ops.joining import as_array
+from lazyad.ops.linalg import eye_like, solve
+from lazyad.scipy.linalg.operands import operand
+from lazyad.scipy.special.error_functions import LOG_ROOT_TAU
+
+_NORMAL, _PSD = type(stats.multivariate_normal), _multivariate._PSD
+_DEFINITE = arr(3, 3, domain="definite")
+
+
+@implements(_PSD.__init__, arrays=0, samples=())
+def _factorise(
+    self: Any,
+    M: Any,
+    cond: Any = None,
+    rcond: Any = None,
+    lower: bool = True,
+    check_finite: bool = True,
+    allow_singular: bool = True,
+) -> None:
+    matrix = operand(M, check_finite)
+    values = np.linalg.eigvalsh(matrix, "L" if lower else "U")
+    noise = rewritten(_multivariate._eigvalsh_to_eps)(values, cond, rcond)
+    if not values[0] > noise:
+        rewritten(_PSD.__init__)(self, M, cond, rcond, lower, check_finite, allow_singular)
+        return
+    self.rank, self.eps, self.V, self._pinv = len(matrix), 1e3 * noise, matrix[:, :0], None
+    factor = np.linalg.cholesky(matrix if lower else matrix.T)
+    self._M, self.U = matrix, solve(factor, eye_like(factor), lower=True).T
+    self.log_pdet = 2 * np.sum(np.log(np.diagonal(factor)))
+
+
+@implements(
+    _NORMAL.logpdf,
+    arrays=0,
+    samples=[sample(stats.multivariate_normal, arr(2, 3), arr(3), _DEFINITE)],
+)
+def _normal_logpdf(
+    self: Any, x: Any, mean: Any = None, cov: Any = 1, allow_singular: bool = False
+) -> Any:
+    """This is the usual likelihood of a Gaussian process, so it takes one factorisation."""
+    if allow_singular or isinstance(cov, stats.Covariance):
+        return rewritten(_NORMAL.logpdf)(self, x, mean, cov, allow_singular)
+    n, mean, cov = rewritten(self._process_parameters_psd)(None, mean, cov)
+    centred = rewritten(self._process_quantiles)(x, n) - as_array(mean)
+    factor = np.linalg.cholesky(operand(cov))
+    white = solve(factor, centred.reshape(-1, n).T, lower=True)
+    found = -np.sum(white * white, 0) / 2 - np.sum(np.log(np.diagonal(factor))) - n * LOG_ROOT_TAU
+    return np.squeeze(found.reshape(centred.shape[:-1]))[()]
+
+
+implements(
+    _NORMAL.pdf,
+    arrays=0,
+    samples=[sample(stats.multivariate_normal, arr(3), arr(3), arr(3, domain="positive"))],
+)(lambda *args, **kwargs: np.exp(_normal_logpdf(*args, **kwargs)))
