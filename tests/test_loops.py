@@ -8,23 +8,12 @@ import numpy as np
 import pytest
 import random_regions
 from helpers import as_if_large
+from plans import compiled
 
 from lazyad.compiler.cpu import lanes
 from lazyad.compiler.passes import independence
-from lazyad.replay.regions import _Region
 
 LOOPS = int(os.environ.get("LAZYAD_LOOPS", "60"))
-
-
-def compiled(function, *arrays):
-    """Return a function that gives the plan's results, or None if it fails, and has the `plan`."""
-    region = _Region(function, [np.asarray(array)[()] for array in arrays])
-
-    def run(*given):
-        return region(given or arrays)
-
-    run.plan = region.plan
-    return run
 
 
 @pytest.mark.parametrize("seed", range(LOOPS))

@@ -43,7 +43,7 @@ class Fold:
         return terms > LONGEST_SINGLE_SUM and not is_product
 
     def _identity(self, dtype: str) -> Value:
-        value = identity_of(self.instruction.detail.fold, np.dtype(dtype))
+        value = identity_of(self.instruction.detail.fold, np.dtype(dtype), self.instruction.op)
         return literal(value.item(), TYPES[dtype])
 
     def _folded(self, a: Value, b: Value) -> Value:

@@ -61,7 +61,7 @@ class _Printer:
         yield from self._indices("point", plan.parallel)
         for k in self.folds:
             dtype = self._total_dtype(k)
-            start = identity_of(self.code[k].detail.fold, np.dtype(dtype))
+            start = identity_of(self.code[k].detail.fold, np.dtype(dtype), self.code[k].op)
             yield f"{TYPES[dtype]} v{k} = {from_bits(word(bits_of(dtype, start)), dtype)};"
         # A loop whose ends are known is unrolled, so that its loads overlap.
         first = f"blockIdx.y * {plan.helpers} + helper" if plan.splits > 1 else "helper"

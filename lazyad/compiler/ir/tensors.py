@@ -35,6 +35,8 @@ _FOLDED = _COMMUTATIVE | {"subtract", "divide", "negative"}
 _LONGEST_SEARCH = 8
 #: These cost nothing until they are read.
 FREE = frozenset({"scalar", "empty", "view", "reshape"})
+#: Axes up to this length are written out, not looped over.
+SHORT = 4
 #: In a loop, a tensor of up to so many elements is written out, and kept in registers.
 UNROLLED = 16
 _NEVER_MOVED = frozenset({"region", "outcome", "parameter", "yield", "python"})
@@ -100,8 +102,10 @@ class Tensor:
         return self.op == "scalar" and self.attr == value
 
 
-def identity_of(fold: str, dtype: np.dtype[Any]) -> Any:
-    """Return the value that a reduction starts from."""
+def identity_of(fold: str, dtype: np.dtype[Any], op: str = "reduce") -> Any:
+    """Return the value that a reduction, or a scan, starts from."""
+    if (fold, op, dtype.kind) == ("add", "scan", "f"):
+        return dtype.type(-0.0)  # which leaves the first term as it is
     if fold in ("add", "multiply"):
         return dtype.type(fold == "multiply")
     if dtype.kind == "b":
@@ -355,14 +359,21 @@ class Program:
             return self.empty(shape, operand.dtype)
         if not operand.size:
             return self.scalar(identity_of(fold, operand.dtype), operand.dtype, shape)
-        if prod(shape) == operand.size:
-            return self.reshape(operand, shape)
         if not shape and operand.op == "reshape":
             operand = operand.args[0]
             axes = range(len(operand.shape))
+        dtype, terms = operand.dtype, operand.size // prod(shape)
+        zero = self.scalar(0, dtype, shape)
         if fold == "add" and operand.op == "negative":
-            return self.map("negative", operand.dtype, self.reduce(fold, operand.args[0], axes))
-        return self.shared("reduce", (operand,), (fold, tuple(sorted(axes))), shape, operand.dtype)
+            return self.map("subtract", dtype, zero, self.reduce(fold, operand.args[0], axes))
+        if terms == 1:
+            total = self.reshape(operand, shape)
+        else:
+            total = self.shared("reduce", (operand,), (fold, tuple(sorted(axes))), shape, dtype)
+        # NumPy's sums start from 0.0, so none is -0.0. One that is written out would not.
+        is_written_out = terms <= SHORT or operand.size <= UNROLLED
+        is_signed = fold == "add" and dtype.kind == "f"
+        return self.map("add", dtype, total, zero) if is_written_out and is_signed else total
 
     def update(self, base: Tensor, index: Index, value: Tensor, *, add: bool = False) -> Tensor:
         """Overwrite, or add to, the distinct elements that `index` maps `value`'s axes to."""

@@ -70,19 +70,32 @@ def total(terms: Sequence[Number]) -> Number:
 
 
 def _quotient(a: Number, b: Number) -> Number:
+    """Smith's method, as in NumPy, which keeps the squares from overflowing."""
     if b.im is None:
         return Number(a.re / b.re, a.im / b.re)
-    # Scaling first keeps the squares from overflowing. 0 and inf have their plain directions.
-    size = np.maximum(abs(b.re), abs(b.im))
-    re, im = (where(abs(x) == size, np.copysign(1, x), x / size) for x in b)
-    im = where(size == 0, 0, im)
-    turned, scale = product(a, Number(re, -im)), (re * re + im * im) * size
-    return Number(turned.re / scale, turned.im / scale)
+    is_flat, im = abs(b.re) >= abs(b.im), 0.0 if a.im is None else a.im
+    large, small = where(is_flat, b.re, b.im), where(is_flat, b.im, b.re)
+    ratio = small / large
+    scale = 1 / (large + small * ratio)
+    turned = Number(
+        where(is_flat, a.re + im * ratio, a.re * ratio + im),
+        where(is_flat, im - a.re * ratio, im * ratio - a.re),
+    )
+    # Dividing by zero gives inf or NaN in each part by itself.
+    return Number(*(where(_is_zero(b), x * np.inf, y * scale) for x, y in zip((a.re, im), turned)))
 
 
 def _exp(z: Number) -> Number:
-    size = np.exp(z.re)
-    return Number(size * np.cos(z.im), where(z.im == 0, z.im, size * np.sin(z.im)))
+    # The modulus may overflow although the parts do not.
+    most = float(np.floor(np.log(np.finfo(z.re.tensor.dtype).max)))
+    is_large, is_lost = z.re > most, (abs(z.re) == np.inf) & ~(abs(z.im) < np.inf)
+    size = np.exp(where(is_large, z.re - most, z.re))
+    re, im = (
+        where(is_large, y * np.exp(most).item(), y)
+        for y in (size * np.cos(z.im), size * np.sin(z.im))
+    )
+    is_flat = (z.im == 0) | (is_lost & (z.re < 0))
+    return Number(where(is_lost, size, re), where(is_flat, where(z.im == 0, z.im, 0), im))
 
 
 def _rescaled(z: Number) -> tuple[Any, Any, Any]:
@@ -178,7 +191,10 @@ def elementwise(
             *(where(operands[0], *(part(0) if x is None else x for x in xs)) for xs in zip(a, b))
         )
     elif name in _FORMULAS and not (name == "astype" and dtype.kind == "b"):
-        result = _FORMULAS[name](*map(number, operands))
+        numbers = list(map(number, operands))
+        if name in ("multiply", "divide"):  # NumPy's zero times an infinite part is NaN
+            numbers = [Number(re, part(0) if im is None else im) for re, im in numbers]
+        result = _FORMULAS[name](*numbers)
     else:
         raise NoLoweringError
     parts = result if isinstance(result, Number) else (result,)

@@ -1,7 +1,7 @@
 """Products, solves and determinants as tensors: generated code if small, else BLAS and LAPACK."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 from operator import add, mul
 from typing import Any, NamedTuple
@@ -10,9 +10,8 @@ import numpy as np
 
 from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.buffers import ALIASING_BYTES
-from lazyad.compiler.ir.tensors import BOOL, Program, Tensor
+from lazyad.compiler.ir.tensors import BOOL, SHORT, Program, Tensor
 from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol, at, select, where
-from lazyad.compiler.passes.placement import SHORT
 from lazyad.graph.arrays import Shape
 from lazyad.graph.nodes import Node
 
@@ -174,12 +173,31 @@ def _convolve(program: Program, node: Node, a: Tensor, v: Tensor) -> Tensor:
     if node.dtype == BOOL:
         raise NoLoweringError
     v, a = sorted((program.cast(x, node.dtype) for x in (v, a)), key=lambda x: x.size)
-    if node.params["mode"] == "full":
-        zeros = program.scalar(0, a.dtype, (a.size + 2 * v.size - 2,))
-        a = program.update(zeros, (affine.moving(0, a.shape, v.size - 1),), a)
-    shape = (*node.shape, v.size)
-    windows = program.view(a, ((v.size - 1, int(shape[0] > 1), -int(shape[1] > 1)),), shape)
-    terms = program.map("multiply", node.dtype, windows, program.spread(v, [1], shape))
+    if node.params["mode"] != "full" or v.size == 1:
+        return _sliding_sums(program, a, v)
+    edge = v.size - 1
+    zeros = program.scalar(0, a.dtype, (a.size + 2 * edge,))
+    padded = program.update(zeros, (affine.moving(0, a.shape, edge),), a)
+    if a.dtype.kind != "f" or (v.op in ("constant", "scalar") and np.isfinite(v.attr).all()):
+        return _sliding_sums(program, padded, v)
+    # The padding must take no part, since zero times inf is NaN.
+    pieces = [(edge, _sliding_sums(program, a, v))]
+    for start, is_given in (0, np.arange(2 * edge) >= edge), (a.size, np.arange(2 * edge) < edge):
+        end = program.view(padded, (affine.moving(0, is_given.shape, start),), is_given.shape)
+        pieces.append((start, _sliding_sums(program, end, v, program.constant(is_given))))
+    placed = [((affine.moving(0, piece.shape, start),), piece) for start, piece in pieces]
+    return program.assembled(placed, node.shape, node.dtype)
+
+
+def _sliding_sums(program: Program, a: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Convolve where `v` overlaps `a` wholly, and leave out the elements that `mask` does."""
+    shape = a.size - v.size + 1, v.size
+    index = ((v.size - 1, int(shape[0] > 1), -int(shape[1] > 1)),)
+    weights = program.spread(v, [1], shape)
+    if mask is not None:
+        zeros = program.scalar(0, v.dtype, shape)
+        weights = program.map("where", v.dtype, program.view(mask, index, shape), weights, zeros)
+    terms = program.map("multiply", a.dtype, program.view(a, index, shape), weights)
     return program.reduce("add", terms, [1])
 
 
@@ -288,6 +306,20 @@ def _inv(program: Program, node: Node, a: Tensor) -> Tensor:
     return _solve(program, node, a, program.constant(np.eye(a.shape[-1], dtype=a.dtype)))
 
 
+def _safe_product(factors: list[Any]) -> Any:
+    """Multiply in an order that overflows or underflows only if the result does."""
+    total, *rest = factors
+    while rest:
+        for k in range(1, len(rest)):  # bring forward the factor that leads back towards 1
+            is_better = (abs(rest[k]) < abs(rest[0])) == (abs(total) > 1)
+            rest[0], rest[k] = (
+                where(is_better, rest[k], rest[0]),
+                where(is_better, rest[0], rest[k]),
+            )
+        total = total * rest.pop(0)
+    return total
+
+
 def _pivots(program: Program, a: Tensor) -> tuple[Callable[[str, Callable[..., Any]], Any], Any]:
     """Return a way to fold a function of the LU pivots, and the sign of the row permutation."""
     if not a.size:
@@ -297,8 +329,12 @@ def _pivots(program: Program, a: Tensor) -> tuple[Callable[[str, Callable[..., A
     if _is_written_out(program, batch, n):
         rows, swaps = _eliminated(_entries(program, a))
         sign = reduce(lambda sign, swap: where(swap, -sign, sign), swaps, one)
-        folds = {"add": add, "multiply": mul}
-        return lambda fold, f: reduce(folds[fold], [f(rows[k][k]) for k in range(n)]), sign
+        folds = {
+            "add": partial(reduce, add),
+            "multiply": partial(reduce, mul),
+            "safely": _safe_product,
+        }
+        return lambda fold, f: folds[fold]([f(rows[k][k]) for k in range(n)]), sign
     factors, order, _ = _factors(program, a)
     index = affine.identity((*batch, n))
     diagonal = Symbol(program, program.view(factors, index + index[-1:], (*batch, n)))
@@ -318,7 +354,7 @@ def _slogdet(program: Program, node: Node, a: Tensor) -> list[Tensor]:
 def _det(program: Program, node: Node, a: Tensor) -> Any:
     fold, sign = _pivots(program, a)
     if a.shape[-1] <= _SMALL_ORDER:
-        return (sign * fold("multiply", np.positive)).tensor
+        return (sign * fold("safely", np.positive)).tensor
     # A running product could overflow on its way to a finite result.
     return (sign * fold("multiply", np.sign) * np.exp(fold("add", lambda x: np.log(abs(x))))).tensor
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.regions import Loop
-from lazyad.compiler.ir.tensors import BOOL, INDEX, Program, Tensor
+from lazyad.compiler.ir.tensors import BOOL, INDEX, SHORT, Program, Tensor
 from lazyad.compiler.lowering.calls import Input
 from lazyad.compiler.lowering.complex_numbers import Pair
 from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol
@@ -16,7 +16,6 @@ from lazyad.compiler.lowering.nodes import Lowering
 from lazyad.compiler.lowering.repeats import CONSTANT, Repeat, Trace, slid
 from lazyad.compiler.lowering.stand_ins import like
 from lazyad.compiler.lowering.subscripts import lower_read, lower_write
-from lazyad.compiler.passes.placement import SHORT
 from lazyad.graph.arrays import same_bits
 from lazyad.graph.cache import cached_output
 from lazyad.graph.devices import on_host

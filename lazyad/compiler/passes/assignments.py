@@ -12,9 +12,9 @@ from lazyad.compiler.ir.affine import Index
 from lazyad.compiler.ir.buffers import CONSTANTS, FIRST_ARGUMENT, Access, Buffer
 from lazyad.compiler.ir.expressions import Assignment, Body, Statement
 from lazyad.compiler.ir.steps import Control, ForeignCall, Swap
-from lazyad.compiler.ir.tensors import UNROLLED, Block, Tensor
+from lazyad.compiler.ir.tensors import SHORT, UNROLLED, Block, Tensor
 from lazyad.compiler.lowering.complex_numbers import stored_form
-from lazyad.compiler.passes.placement import IN_C_ORDER, SHORT
+from lazyad.compiler.passes.placement import IN_C_ORDER
 from lazyad.compiler.target import Target
 from lazyad.graph.arrays import Shape
 

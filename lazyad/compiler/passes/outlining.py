@@ -8,8 +8,8 @@ from lazyad.compiler.ir.buffers import SCRATCH, Access, Buffer
 from lazyad.compiler.ir.expressions import Expression, Statement
 from lazyad.compiler.ir.kernels import Instruction, Kernel, Place, Test
 from lazyad.compiler.ir.steps import Control
+from lazyad.compiler.ir.tensors import SHORT
 from lazyad.compiler.passes.fusion import Nest
-from lazyad.compiler.passes.placement import SHORT
 from lazyad.compiler.passes.tiling import Group, Step
 
 # A kernel that is called with more extents than this is compiled once, for any extent.

@@ -7,13 +7,11 @@ from math import inf, prod
 
 from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.kernels import COSTS
-from lazyad.compiler.ir.tensors import FREE, UNROLLED, Block, Program, Tensor
+from lazyad.compiler.ir.tensors import FREE, SHORT, UNROLLED, Block, Program, Tensor
 from lazyad.compiler.passes.scheduling import overwritten, schedule
 
 #: What a user of a tensor may demand of it.
 IN_MEMORY, IN_C_ORDER = 1, 2
-#: Axes up to this length are written out, not looped over.
-SHORT = 4
 
 _GIVEN = frozenset({"input", "constant", "result", "parameter", "outcome"})
 _ALWAYS_STORED = frozenset({"scan", "scatter", "check", "library", "python", "region", "yield"})
