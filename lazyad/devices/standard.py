@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from lazyad.devices.regions import REGIONS
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric, same_bits
 from lazyad.graph.devices import Device, OnDevice, device_of, on_host
 from lazyad.graph.handles import ArrayNode, wrap
@@ -76,6 +77,11 @@ class StandardDevice(Device):
         family = operator.family
         if family in ("guard", "pick"):
             return operator.forward(*map(on_host, values), **params)
+        if family in REGIONS:
+            results = REGIONS[family](self, *values, **params)
+            return tuple(OnDevice(self, self.place(x), is_scalar=True) for x in results)
+        if family == "unfilled":
+            return OnDevice(self, self.zeros(params["shape"], params["dtype"]))
         if family == "check":
             operator.forward(None, on_host(values[1]), **params)
             family = "identity"

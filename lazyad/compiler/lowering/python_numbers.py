@@ -80,7 +80,8 @@ def _on_ints(ufunc: Any, a: Any, *rest: Any) -> Any:
     result = ufunc(a, b)
     if ufunc in _DIVISIONS:
         if program.ranges.of(b.tensor)[0] <= 0:
-            program.check(((b == 0) | ((b == -1) & (a == _LEAST))).tensor)
+            overflows = (b == -1) & (a == _LEAST) if ufunc is np.floor_divide else False
+            program.check(((b == 0) | overflows).tensor)
         return result
     low, high = program.ranges.unwrapped(ufunc.__name__, a.tensor, b.tensor)
     if low < _LEAST or high > _MOST:
