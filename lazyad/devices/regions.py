@@ -8,6 +8,7 @@ import numpy as np
 from lazyad.graph.cache import evaluate
 from lazyad.graph.devices import Device, OnDevice, on_host
 from lazyad.graph.subgraphs import Call, Subgraph
+from lazyad.ops.control.pullbacks import passes
 
 
 def _run(device: Device, subgraph: Subgraph, *arguments: Any) -> list[Any]:
@@ -40,8 +41,6 @@ def _call(device: Device, *arrays: Any, body: Subgraph, **_: Any) -> list[Any]:
 
 
 def _pullback(device: Device, *arrays: Any, **settings: Any) -> list[Any]:
-    from lazyad.ops.control.pullbacks import passes
-
     forward, backward = passes(**settings)
     saved = _run(device, forward, *arrays[: len(forward.parameters)])
     return _run(device, backward, *arrays, *saved)

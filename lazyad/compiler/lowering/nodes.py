@@ -20,6 +20,7 @@ from lazyad.graph.cache import Recipe, cached_output
 from lazyad.graph.devices import on_host
 from lazyad.graph.nodes import Node, number_type
 from lazyad.graph.sweep import IDENTITY
+from lazyad.ops.control.pullbacks import shared_passes
 
 # How many leading inputs of a linear op hold data; the rest are indices.
 _DATA_INPUTS = {
@@ -66,8 +67,6 @@ class Lowering:
 
     def note_pullbacks(self, nodes: Sequence[Node]) -> None:
         if any(node.operator.family == "pullback" for node in nodes):
-            from lazyad.ops.control.pullbacks import shared_passes
-
             self.pullbacks |= shared_passes(nodes)
 
     def may_be_native(self, node: Node) -> bool:

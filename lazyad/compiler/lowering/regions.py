@@ -14,6 +14,7 @@ from lazyad.compiler.lowering.complex_numbers import Pair
 from lazyad.compiler.lowering.stand_ins import StandIn, like
 from lazyad.graph.nodes import Node, describe
 from lazyad.graph.subgraphs import Subgraph
+from lazyad.ops.control.pullbacks import passes
 
 if TYPE_CHECKING:
     from lazyad.compiler.lowering.nodes import Lowering
@@ -99,8 +100,6 @@ def lower_call(lowering: "Lowering", node: Node) -> list[Any]:
 
 def forward_pass(lowering: "Lowering", pullback: Node, inputs: Sequence[Node]) -> list[Any]:
     """Return the results of the region that has these inputs, and then what its gradient needs."""
-    from lazyad.ops.control.pullbacks import passes
-
     if pullback not in lowering.saved:
         forward, _ = passes(**pullback.params)
         given = list(map(lowering.tensor, inputs[: len(forward.parameters)]))
@@ -109,8 +108,6 @@ def forward_pass(lowering: "Lowering", pullback: Node, inputs: Sequence[Node]) -
 
 
 def lower_pullback(lowering: "Lowering", node: Node) -> list[Any]:
-    from lazyad.ops.control.pullbacks import passes
-
     saved = forward_pass(lowering, node, node.inputs)
     return _inline(lowering, passes(**node.params)[1], [*map(lowering.tensor, node.inputs), *saved])
 
