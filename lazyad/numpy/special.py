@@ -14,7 +14,9 @@ from lazyad.frontend.scopes import run_in_scope
 def __getattr__(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
-    found = getattr(importlib.import_module("scipy.special"), name)
+    special = importlib.import_module("scipy.special")
+    # Under SCIPY_ARRAY_API, SciPy wraps its ufuncs in functions that would come back here.
+    found = getattr(special._ufuncs, name, None) or getattr(special, name)
     if not callable(found) or isinstance(found, np.ufunc | type):
         return found
     return wraps(found)(lambda *args, **kwargs: run_in_scope(routed, found, args, kwargs))
