@@ -18,8 +18,9 @@ def _tanh_rule(g: Any, y: Any, x: Any) -> Any:
     if not isinstance(x, ArrayNode) and g.dtype.kind == "f":
         size = np.cosh(x)
         return over(g, size * size)
-    small = np.exp(np.where(np.real(x) < 0, x + x, -(x + x)))
-    return times(g, 4 * small / ((1 + small) * (1 + small)))
+    is_low = np.real(x) < 0
+    size, level = np.where(is_low, x, -x), 1 + np.where(is_low, -y, y)
+    return times(g, level * level * np.exp(size + size))
 
 
 elementwise(np.sqrt, "positive", lambda g, y, x: steeply(g, y + y), reads="y")
@@ -40,7 +41,7 @@ elementwise(np.arccos, "unit", lambda g, y, x: -steeply(g, np.sqrt((1 - x) * (1 
 elementwise(np.arctan, "real", lambda g, y, x: over(g, 1 + x * x), reads="x")
 elementwise(np.sinh, "real", lambda g, y, x: times(g, np.cosh(x)), reads="x")
 elementwise(np.cosh, "real", lambda g, y, x: times(g, np.sinh(x)), reads="x")
-elementwise(np.tanh, "real", _tanh_rule, reads="x")
+elementwise(np.tanh, "real", _tanh_rule, reads="yx")
 elementwise(np.arcsinh, "real", lambda g, y, x: over(g, np.cosh(y)), reads="y")
 elementwise(
     np.arccosh, "above_one", lambda g, y, x: steeply(g, np.sqrt(x - 1) * np.sqrt(x + 1)), reads="x"

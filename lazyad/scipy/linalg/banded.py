@@ -91,7 +91,7 @@ def _other_triangle(bands: Any, lower: bool) -> Any:
     linalg.solveh_banded,
     arrays=2,
     samples=[
-        sample([arr(4, domain="probability"), np.float32([4, 5, 4, 6])], arr(4)),
+        sample([arr(4, domain="probability"), np.array([4, 5, 4, 6], np.float32)], arr(4)),
         sample([arr(2, domain="above_one"), arr(2, domain="unit")], arr(2, 2), lower=True),
     ],
 )

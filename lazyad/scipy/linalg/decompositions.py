@@ -88,9 +88,10 @@ def eigh(
     read = given if lower else list(map(adjoint, given))
     if b is None and subset_by_index is None and subset_by_value is None and not eigvals_only:
         return unpack(call(WHOLE_EIGH, *read, lower=lower, driver=driver))
-    standard, factor = (read[0], None) if b is None else _reduced(*read, type)
+    standard, factor = (read[0], None) if b is None else _reduced(read[0], read[1], type)
     values, vectors = np.linalg.eigh(standard)
-    n, options = values.shape[-1], {"lower": lower, "type": type, "driver": driver}
+    n = values.shape[-1]
+    options: dict[str, Any] = {"lower": lower, "type": type, "driver": driver}
     first, last = (0, n - 1) if subset_by_index is None else map(int, subset_by_index)
     if not 0 <= first <= last < n:
         raise ValueError(f"the indices of eigenvalues run from 0 to {n - 1}: {subset_by_index}")

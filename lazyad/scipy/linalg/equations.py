@@ -106,7 +106,7 @@ def _riccati(function: Any, is_discrete: bool) -> None:
         arr(3, 3, domain="unit"),
         arr(3, 2),
         3 * np.eye(3, dtype=np.float32),
-        np.float32([[3, 1], [1, 4]]),
+        np.array([[3, 1], [1, 4]], np.float32),
     )
     general = {"e": arr(3, 3, domain="definite"), "s": arr(3, 2, domain="unit")}
 

@@ -9,7 +9,7 @@ instead, and hand the formulas a harmless point in place of each one that is out
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
-from math import inf, nan, prod
+from math import inf, log, nan, pi, prod
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,18 @@ LIMITS |= {"cdf": (0, 1), "logcdf": (-inf, 0), "sf": (1, 0), "logsf": (0, -inf)}
 # Each has the spacing at which its formulas can be interpolated across that point.
 _SPECIAL_AT_ZERO = dict.fromkeys(["genextreme", "genpareto", "kappa4", "skewnorm"], 1e-4)
 _SPECIAL_AT_ZERO["pearson3"] = 5e-3
+
+
+def _cauchy_logpdf(x: Any) -> Any:
+    is_huge = abs(x) > 1e150
+    return np.where(is_huge, -2, -1) * np.log1p(np.where(is_huge, abs(x), x * x)) - log(pi)
+
+
+# SciPy's formulas for these take three logarithms, and the logarithm of an exponential.
+_QUICKER: dict[tuple[type, str], Callable[..., Any]] = {
+    (type(stats.cauchy), "logpdf"): _cauchy_logpdf,
+    (type(stats.laplace), "logpdf"): lambda x: -abs(x) - log(2),
+}
 
 
 def _run(function: Callable[..., Any], *args: Any) -> Any:
@@ -98,7 +110,10 @@ class _Parameters:
             return full if full.ndim == 1 else full.ravel()
 
         shapes = [p.reshape(1) if p.size == 1 else flat(p) for p in shapes]
-        found = as_array(_run(getattr(self.dist, f"_{method}"), points := flat(x), *shapes))
+        quicker = _QUICKER.get((type(self.dist), method))
+        found = as_array(
+            _run(quicker or getattr(self.dist, f"_{method}"), points := flat(x), *shapes)
+        )
         found = (
             found if found.shape == points.shape else np.broadcast_to(found.ravel(), points.shape)
         )
@@ -226,9 +241,9 @@ for _method in "ppf", "isf":
 )
 def _searched_quantile(dist: Any, q: Any, *shapes: Any) -> Any:
     """A distribution that has no formula for its quantiles searches for them."""
-    q, *shapes = np.broadcast_arrays(*map(as_array, (q, *shapes)))
-    found = through_numpy(dist._ppfvec, (q, *shapes), {}, fixed_shape=True)
-    return _by_inversion(dist, "ppf", found, q, shapes)
+    q, *arrays = np.broadcast_arrays(*map(as_array, (q, *shapes)))
+    found = through_numpy(dist._ppfvec, (q, *arrays), {}, fixed_shape=True)
+    return _by_inversion(dist, "ppf", found, q, arrays)
 
 
 @implements(
@@ -255,13 +270,24 @@ def _select_lazily() -> None:
     def apply_where(
         cond: Any, args: Any, f1: Any, f2: Any = None, /, *, fill_value: Any = None, xp: Any = None
     ) -> Any:
-        if not isinstance(cond, ArrayNode):
-            return rewritten(original)(cond, args, f1, f2, fill_value=fill_value, xp=xp)
-        cond, *arrays = np.broadcast_arrays(cond, *(args if isinstance(args, tuple) else [args]))
+        # The arguments are not broadcast first, so what depends only on a shape is computed once.
+        arrays = list(args) if isinstance(args, tuple) else [args]
+        if not isinstance(cond, ArrayNode) and 0 < np.count_nonzero(cond) < np.size(cond):
+            return all_live(rewritten(original)(cond, args, f1, f2, fill_value=fill_value, xp=xp))
+        is_node, shape = (
+            isinstance(cond, ArrayNode),
+            np.broadcast_shapes(*map(np.shape, [cond, *arrays])),
+        )
         with np.errstate(all="ignore"):
-            return np.where(
-                cond, _run(f1, *arrays), fill_value if f2 is None else _run(f2, *arrays)
+            first = _run(f1, *arrays) if is_node or np.any(cond) or f2 is None else 0.0
+            second = (
+                fill_value
+                if f2 is None
+                else _run(f2, *arrays)
+                if is_node or not np.any(cond)
+                else 0.0
             )
+        return np.where(np.broadcast_to(cond, shape), first, second)
 
 
 _select_lazily()
