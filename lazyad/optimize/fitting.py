@@ -1,8 +1,9 @@
-"""SciPy's minimize and least_squares on nested parameters, with compiled derivatives."""
+"""SciPy's minimize, least_squares and curve_fit on nested parameters, with compiled derivatives."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial, update_wrapper
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,18 @@ from array_api_compat import is_dask_array
 from tqdm.auto import tqdm
 
 from lazyad.frontend import routed
-from lazyad.graph.trees import flatten
-from lazyad.optimize.vectors import Layout, flattened, with_arrays
+from lazyad.graph.arrays import detached
+from lazyad.graph.trees import flatten, tree_map
+from lazyad.optimize.uncertainty import (
+    CurveFit,
+    FitResult,
+    covariance_of_loss,
+    covariance_of_squares,
+    model_parameters,
+    weights_for,
+    whitened,
+)
+from lazyad.optimize.vectors import Layout, as_vector, flattened, with_arrays
 from lazyad.transforms.grad import grad, value_and_grad
 from lazyad.transforms.jacobian import hessian, jacobian
 from lazyad.transforms.jit import jit
@@ -53,14 +64,23 @@ def _as_data(args: Any) -> Any:
     return with_arrays(args if isinstance(args, tuple) else (args,))
 
 
-def _compiled(function: Function, args: Any) -> Function:
-    """Return `x -> function(x, *args)`, compiled, and summed over the blocks of any Dask arrays."""
-    if any(map(is_dask_array, args)):
-        from lazyad.dask import summed
+def _with_direction(loss: Function) -> Function:
+    return _around(loss, _hessian_times)
 
-        step = summed(function)
+
+def _compiled(
+    function: Function, args: Any, transform: Function | None = None, *, once: bool = False
+) -> Function:
+    """Return `x -> transform(function)(x, *args)`, compiled, and by blocks for Dask arrays."""
+    if any(map(is_dask_array, args)):
+        from lazyad.dask.losses import over_blocks
+
+        step = over_blocks(
+            function, transform, itemgetter(0) if transform is _with_direction else None
+        )
     else:
-        step = jit(function)
+        step = transform(function) if transform else function
+        step = step if once else jit(step)
     return lambda x: step(x, *args)
 
 
@@ -80,6 +100,18 @@ def _displayed(function: Function, cost: Function, progress: bool | None) -> Ite
         yield counted
 
 
+def _first(loss: Function, *args: Any) -> Any:
+    return routed(loss)(*args)[0]
+
+
+def _limits(bounds: Any) -> Any:
+    """Return any of SciPy's forms as a Bounds."""
+    if bounds is None or isinstance(bounds, scipy.optimize.Bounds):
+        return bounds
+    ends = np.array(list(bounds), float)
+    return scipy.optimize.Bounds(*np.where(np.isnan(ends), [-np.inf, np.inf], ends).T)
+
+
 def minimize(
     loss: Function,
     params: Any,
@@ -87,36 +119,57 @@ def minimize(
     method: str | None = None,
     bounds: Any = None,
     *,
+    jac: Any = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Any:
     """Minimise `loss(params, *args)`. Return SciPy's result, with `x` nested as `params` are.
 
-    The default method is L-BFGS-B, or SLSQP with constraints. Other keywords go to
-    scipy.optimize.minimize, and so a callback or a constraint sees the flat vector.
-    """
-    start, layout = flattened(params)
-    flat, args = _around(_around(loss, _as_scalar), _on_vector, layout), _as_data(args)
-    if any(map(is_dask_array, args)):
-        from lazyad.dask import check_is_a_sum
+    The result prints as a table. Its `stderr`, `covariance` and `cov` come from the inverse
+    Hessian, and so are the fit's errors if the loss is a negative log-likelihood.
 
-        check_is_a_sum(flat, np.where(start == 0, 0.1, start), args)  # a penalty may vanish at 0
+    The default method is L-BFGS-B, or SLSQP with constraints. `jac` replaces the compiled gradient,
+    in any of SciPy's forms. Other keywords go to scipy.optimize.minimize, and so a callback or a
+    constraint sees the flat vector.
+    """
+    (start, layout), args = flattened(params), _as_data(args)
+    scalar = _around(_around(loss, _first) if jac is True else loss, _as_scalar)
+    flat = _around(scalar, _on_vector, layout)
     method = method or ("SLSQP" if options.get("constraints") else "L-BFGS-B")
     name = str(method).lower()
     if name in _WITH_PRODUCTS:
-        product = _compiled(_around(flat, _hessian_times), args)
+        product = _compiled(flat, args, _with_direction)
         options.setdefault("hessp", lambda x, v: product((x, np.asarray(v, float))))
     elif name in _WITH_HESSIAN:
-        options.setdefault("hess", _compiled(hessian(flat), args))
-    has_gradient = name not in _WITHOUT_GRADIENT
-    step = _compiled(value_and_grad(flat) if has_gradient else flat, args)
-    with _displayed(step, lambda result: flatten(result)[0][0], progress) as counted:
-        limits = layout.bounds(bounds, are_pairs=True)
-        result = scipy.optimize.minimize(
-            counted, start, method=method, jac=has_gradient or None, bounds=limits, **options
+        options.setdefault("hess", _compiled(flat, args, hessian))
+
+    def with_own_gradient(x: Any) -> Any:
+        point = layout.nested(x)
+        value, slope = (
+            loss(point, *args) if jac is True else (loss(point, *args), jac(point, *args))
         )
-    result.x = layout.nested(result.x)
-    return result
+        return np.squeeze(value), as_vector(slope)
+
+    if jac is True or callable(jac):
+        step, derivative = with_own_gradient, True
+    elif jac is None and name not in _WITHOUT_GRADIENT:
+        step, derivative = _compiled(flat, args, value_and_grad), True
+    else:
+        step, derivative = _compiled(flat, args), jac
+    limits = _limits(layout.bounds(bounds, are_pairs=True))
+    with _displayed(step, lambda result: flatten(result)[0][0], progress) as counted:
+        result = scipy.optimize.minimize(
+            counted, start, method=method, jac=derivative, bounds=limits, **options
+        )
+    # The errors are computed later, if at all, by when the caller may have changed the data.
+    data = tree_map(detached, args)
+
+    def estimate() -> Any:
+        gradient = _compiled(flat, data, value_and_grad, once=True)(result.x)[1]
+        curvature = _compiled(flat, data, hessian, once=True)(result.x)
+        return covariance_of_loss(result.x, gradient, curvature, limits)
+
+    return FitResult.of(result, layout, None if options.get("constraints") else estimate)
 
 
 def least_squares(
@@ -125,26 +178,100 @@ def least_squares(
     args: Any = (),
     bounds: Any = None,
     *,
+    jac: Any = None,
+    absolute_sigma: bool = False,
     progress: bool | None = None,
     **options: Any,
 ) -> Any:
     """Minimise the squares of `residuals(params, *args)`, which gives arrays in any containers.
 
-    Return SciPy's result, with `x` nested as `params` are. Other keywords go to
-    scipy.optimize.least_squares.
+    Return SciPy's result, with `x` nested as `params` are. It prints as a table, and has `stderr`,
+    `covariance` and `cov`. Those take the residuals' variance from the fit, or with
+    `absolute_sigma` take it to be 1. `jac` replaces the compiled Jacobian, in any of SciPy's forms.
+    Other keywords go to scipy.optimize.least_squares.
     """
     if any(map(is_dask_array, args := _as_data(args))):
         raise TypeError(
             "least_squares holds every residual in memory: use minimize for Dask arrays"
         )
-    start, layout = flattened(params)
-    if kwargs := options.pop("kwargs", None):
-        residuals = partial(residuals, **with_arrays(kwargs))
+    (start, layout), kwargs = flattened(params), with_arrays(options.pop("kwargs", None) or {})
+    residuals = partial(residuals, **kwargs) if kwargs else residuals
     flat = _around(_around(residuals, _joined), _on_vector, layout)
-    limits = layout.bounds(bounds, are_pairs=False) or (-np.inf, np.inf)
+    limits = layout.bounds(bounds, are_pairs=False)
+    if jac is None:
+        derivative = _compiled(flat, args, jacobian)
+    else:
+        derivative = (lambda x: jac(layout.nested(x), *args, **kwargs)) if callable(jac) else jac
     with _displayed(_compiled(flat, args), lambda r: r @ r / 2, progress) as counted:
         result = scipy.optimize.least_squares(
-            counted, start, _compiled(jacobian(flat), args), limits, **options
+            counted, start, derivative, limits or (-np.inf, np.inf), **options
         )
-    result.x = layout.nested(result.x)
-    return result
+    estimate = partial(covariance_of_squares, result, limits, absolute_sigma)
+    return FitResult.of(result, layout, estimate)
+
+
+def _curve(model: Function, params: Any, x: Any) -> Any:
+    return routed(model)(x, **params) if isinstance(params, dict) else routed(model)(x, *params)
+
+
+def _misfit(model: Function, params: Any, x: Any, y: Any, weights: Any) -> Any:
+    return whitened(_curve(model, params, x) - y, weights)
+
+
+def curve_fit(
+    f: Function,
+    xdata: Any,
+    ydata: Any,
+    p0: Any = None,
+    sigma: Any = None,
+    absolute_sigma: bool = False,
+    *,
+    bounds: Any = None,
+    jac: Any = None,
+    **options: Any,
+) -> Any:
+    """Fit `f(xdata, *params)` to `ydata`, as scipy.optimize.curve_fit does, with exact derivatives.
+
+    Return its pair `(popt, pcov)`, which also has the fields and the table of `least_squares`'s
+    result. If `p0` is a dict, the parameters are passed by name, and `popt` is a dict too.
+    Other keywords go to `least_squares`.
+    """
+    is_array = isinstance(xdata, list | tuple) or hasattr(xdata, "__array__")
+    x = np.asarray_chkfinite(xdata, float) if is_array else xdata
+    y = np.asarray_chkfinite(ydata, float)
+    if not y.size:
+        raise ValueError("`ydata` must not be empty!")
+    weights = weights_for(None if sigma is None else np.asarray(sigma, float), y)
+    if p0 is None:
+        p0 = np.ones(len(model_parameters(f)))
+        if box := Layout.of(p0).bounds(bounds, are_pairs=False):
+            p0 = _inside(p0, box.lb, box.ub)
+    elif not isinstance(p0, dict):
+        p0 = np.atleast_1d(np.asarray(p0, float))
+    if "maxfev" in options:
+        options["max_nfev"] = options.pop("maxfev")
+    if options.get("method") is None:
+        options["method"] = "lm" if bounds is None and "loss" not in options else "trf"
+    if options["method"] == "lm":
+        options.setdefault("x_scale", "jac")
+
+    def slopes(params: Any, *_: Any) -> Any:
+        return np.transpose([whitened(c, weights) for c in np.transpose(_curve(jac, params, x))])
+
+    options |= {"jac": slopes if callable(jac) else jac, "absolute_sigma": absolute_sigma}
+    fit = least_squares(_around(f, _misfit), p0, (x, y, weights), bounds, **options)
+    if not fit.success:
+        raise RuntimeError(f"Optimal parameters not found: {fit.message}")
+    with suppress(ValueError):  # it takes *params
+        if not isinstance(p0, dict) and len(names := model_parameters(f)) >= len(p0):
+            vars(fit)["_names"] = names[: len(p0)]
+    pair = CurveFit((fit.x, fit.cov))
+    pair.fit = fit
+    return pair
+
+
+@np.errstate(invalid="ignore")
+def _inside(ones: Any, low: Any, high: Any) -> Any:
+    """Return SciPy's first guess: between two bounds, 1 inside a single one, and else 1."""
+    guesses = (low + high) / 2, low + ones, high - ones
+    return np.select([np.isfinite(guess) for guess in guesses], guesses, ones)

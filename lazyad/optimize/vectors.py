@@ -1,6 +1,7 @@
 """Nested parameters and their bounds as the flat vectors that SciPy works on."""
 
 from collections.abc import Iterator
+from math import prod
 from numbers import Real
 from typing import Any
 
@@ -10,7 +11,7 @@ from scipy.optimize import Bounds
 from lazyad.graph.arrays import as_numeric
 from lazyad.graph.trees import Outline, children_of, container, flatten, unflatten
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.joining import pieces_of
+from lazyad.ops.joining import as_array, pieces_of
 from lazyad.replay.graphs import value
 
 
@@ -34,9 +35,24 @@ class Layout:
     def __init__(self, outline: Outline, forms: tuple[tuple[Any, str], ...]) -> None:
         self.outline, self.forms = outline, forms
 
+    @classmethod
+    def of(cls, tree: Any) -> "Layout":
+        leaves, outline = flatten(tree)
+        arrays = list(map(as_array, leaves))
+        forms = [(a.shape, a.dtype.name if a.dtype.kind in "fc" else "float64") for a in arrays]
+        return cls(outline, tuple(forms))
+
+    @property
+    def sizes(self) -> list[int]:
+        """A complex array takes two places per element: all real parts, and then the others."""
+        return [prod(shape) * (1 + ("complex" in dtype)) for shape, dtype in self.forms]
+
     def nested(self, vector: Any) -> Any:
-        pieces = pieces_of(vector, [int(np.prod(shape)) for shape, _ in self.forms], 0)
-        parts = [cast(x.reshape(shape), dtype) for x, (shape, dtype) in zip(pieces, self.forms)]
+        parts = []
+        for piece, (shape, dtype) in zip(pieces_of(vector, self.sizes, 0), self.forms):
+            if "complex" in dtype:
+                piece = piece[: prod(shape)] + 1j * piece[prod(shape) :]
+            parts.append(cast(piece.reshape(shape), dtype))
         return unflatten(self.outline, [x if x.ndim else x[()] for x in parts])
 
     def bounds(self, given: Any, *, are_pairs: bool) -> Any:
@@ -60,13 +76,21 @@ class Layout:
         return Bounds(low, high)
 
 
+def as_vector(tree: Any) -> Any:
+    """Join the arrays in any containers into one real vector, as a `Layout` has them."""
+    parts = []
+    for array in map(as_array, flatten(tree)[0]):
+        parts += [array.real, array.imag] if array.dtype.kind == "c" else [array]
+    parts = [cast(np.ravel(part), np.dtype(float)) for part in parts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 def flattened(params: Any) -> tuple[Any, Layout]:
     leaves, outline = flatten(with_arrays(params))
     arrays = [np.asarray(as_numeric(value(leaf), copy=False)) for leaf in leaves]
     if not arrays or any(array.dtype.kind == "c" for array in arrays):
         raise TypeError("params must be real numbers or arrays; split a complex one into its parts")
-    forms = tuple((a.shape, a.dtype.name if a.dtype.kind == "f" else "float64") for a in arrays)
-    return np.concatenate([array.ravel() for array in arrays], dtype=float), Layout(outline, forms)
+    return np.array(as_vector(arrays)), Layout(outline, Layout.of(arrays).forms)
 
 
 def _is_interval(bounds: Any) -> bool:

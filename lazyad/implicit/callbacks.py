@@ -1,0 +1,337 @@
+"""A solver's callback as a pure function of arrays, which can be run, recorded and differentiated.
+
+A user's function may close over nodes. `closed` makes those its last arguments, so that a solver's
+node has them as inputs. It records the function once, as a subgraph. A function that cannot be
+recorded without values is opaque: Python runs it at every evaluation, and guards pin all that it
+uses, so it is only ever evaluated with the values that it closes over.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from lazyad.errors import LazyadError, UnsupportedError, located, user_location
+from lazyad.frontend import scoped
+from lazyad.frontend.session import session
+from lazyad.graph.arrays import same_bits
+from lazyad.graph.cache import refresh
+from lazyad.graph.handles import ArrayNode, wrap
+from lazyad.graph.ledger import ledger, tick
+from lazyad.graph.native import native
+from lazyad.graph.nodes import Node, ancestors, number_type
+from lazyad.graph.operators import user_rules
+from lazyad.graph.recomputing import as_recorded
+from lazyad.graph.record import apply, read
+from lazyad.graph.state import Scope, local, modes
+from lazyad.graph.subgraphs import AS_NUMBER, Form, Subgraph, as_node, staged, strongly_typed
+from lazyad.graph.sweep import IDENTITY
+from lazyad.implicit.derivatives import Arrays, Function, has_node, linearized, mapped
+from lazyad.optimize.vectors import Layout, as_vector
+
+REAL = np.dtype(float)
+SCALAR = Form((), REAL)
+# So many calls through NumPy take about as long as compiling a small callback.
+_CALLS_BEFORE_COMPILING = 30_000
+_FEWEST_WORTH_COMPILING = 5
+
+
+def isolated() -> Any:
+    """Return a context in which what is recorded is no part of the caller's scope."""
+    return modes(scope=Scope(), lazy=False, allowed=-1)
+
+
+def in_scope(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return what runs a user's callback. A plain array that it fills is plain again afterwards."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before = session.promoted, session.keeps_graph, session.shares_arrays
+        session.promoted = None
+        try:
+            return scoped(function)(*args, **kwargs)
+        finally:
+            session.promoted, session.keeps_graph, session.shares_arrays = before
+
+    return run
+
+
+def value_of(array: Any) -> Any:
+    """Return a node's fresh output, unguarded, and anything else as it is."""
+    if not isinstance(array, ArrayNode):
+        return array
+    refresh(array.node)
+    array.node.is_donatable = False
+    return array.node.output
+
+
+def varies(array: Any) -> bool:
+    return isinstance(array, ArrayNode) and bool(array.node.sources & ledger.live)
+
+
+class Callback(ABC):
+    """A function from arrays to a list of arrays."""
+
+    @abstractmethod
+    def run(self, *arrays: Any) -> Arrays:
+        """Compute the results, which the caller must not change."""
+
+    @abstractmethod
+    def inline(self, *arguments: Any) -> Arrays:
+        """Record the function's calls on these nodes or arrays."""
+
+    @abstractmethod
+    def derived(self, make: Function, examples: Sequence[Any], *settings: Hashable) -> "Callback":
+        """Return `make(self, *settings, *arguments)`, for arguments with the examples' forms."""
+
+    @abstractmethod
+    def over_rows(self, is_batched: Sequence[bool], *arguments: Any) -> Arrays:
+        """Record the function on each row of the arguments that are batches."""
+
+    def __call__(self, *arguments: Any) -> Arrays:
+        return self.inline(*arguments) if has_node(arguments) else self.run(*arguments)
+
+    def derive(self, make: Function, settings: Sequence[Hashable], *arguments: Any) -> Arrays:
+        """Call the function that `derived` gives."""
+        return self.derived(make, arguments, *settings)(*arguments)
+
+
+class Staged(Callback):
+    """Equal subgraphs share one of these, and with it all that is derived from it or compiled."""
+
+    def __init__(self, subgraph: Subgraph, constants: Sequence[Any] = ()) -> None:
+        #: The subgraph's last parameters are the constants.
+        self.subgraph, self.constants = subgraph, constants
+        self._derived: dict[Hashable, Staged] = {}
+        size = len(subgraph.calls)
+        is_worth_it = size >= _FEWEST_WORTH_COMPILING and self.may_be_native
+        self._runs_left = _CALLS_BEFORE_COMPILING // size if is_worth_it else -1
+
+    @property
+    def may_be_native(self) -> bool:
+        """Tell that it calls neither a solver nor a foreign function, which Python has to run."""
+        return all(c.recipe.operator.family not in (None, "solver") for c in self.subgraph.calls)
+
+    @property
+    def is_constant(self) -> bool:
+        first = len(self.subgraph.parameters)
+        return all(0 <= k - first < len(self.subgraph.literals) for k in self.subgraph.outputs)
+
+    def run(self, *arrays: Any) -> Arrays:
+        if not self._runs_left:
+            return list(native.run(self.subgraph, *arrays, *self.constants))
+        self._runs_left -= 1
+        return self.subgraph.run(*arrays, *self.constants)
+
+    def inline(self, *arguments: Any) -> Arrays:
+        return self.subgraph.inline(*arguments, *self.constants)
+
+    def derived(self, make: Function, examples: Sequence[Any], *settings: Hashable) -> "Staged":
+        forms = [(x.shape, x.dtype) for x in examples]
+        key = make, settings, user_rules.version, *forms
+        if (found := self._derived.get(key)) is None:
+            with isolated():
+                subgraph, captured = staged(
+                    partial(make, self, *settings), *(Form(*form) for form in forms)
+                )
+            found = self._derived[key] = Staged(subgraph, list(map(value_of, captured)))
+        return found
+
+    def over_rows(self, is_batched: Sequence[bool], *arguments: Any) -> Arrays:
+        def on_row(*rows: Any) -> Arrays:
+            rest = iter(rows)
+            return self.inline(*(next(rest) if b else x for x, b in zip(arguments, is_batched)))
+
+        return mapped(on_row, *(x for x, b in zip(arguments, is_batched) if b))
+
+
+_shared = lru_cache(maxsize=64)(Staged)
+
+
+class _InPython(Callback):
+    def __init__(self, function: Function) -> None:
+        self.function = function
+
+    def run(self, *arrays: Any) -> Arrays:
+        with isolated():
+            return [np.asarray(value_of(result))[()] for result in self.inline(*arrays)]
+
+    def inline(self, *arguments: Any) -> Arrays:
+        return list(self.function(*arguments))
+
+    def derived(self, make: Function, examples: Sequence[Any], *settings: Hashable) -> Callback:
+        return _InPython(partial(make, self, *settings))
+
+    def over_rows(self, is_batched: Sequence[bool], *arguments: Any) -> Arrays:
+        size = next(len(x) for x, b in zip(arguments, is_batched) if b)
+        rows = [
+            self.inline(*(x[k] if b else x for x, b in zip(arguments, is_batched)))
+            for k in range(size)
+        ]
+        return [np.stack(column) for column in zip(*rows)]
+
+
+@contextmanager
+def _reopened(bits: int) -> Iterator[None]:
+    """A gradient is swept after its level has closed, when calls on its nodes would be folded."""
+    with ledger.lock:
+        closed = bits & ~ledger.live
+        ledger.live |= closed
+    try:
+        yield
+    finally:
+        with ledger.lock:
+            ledger.live &= ~closed
+
+
+class Opaque(_InPython):
+    """A user's function that Python has to run. It learns what it captures as the solver runs."""
+
+    def __init__(self, function: Function, count: int) -> None:
+        super().__init__(function)
+        self.count, self.location = count, user_location()
+        self.nodes: dict[Node, None] = {}
+        self.is_complete = False
+        self._levels = self._runs = 0
+        #: Some arguments and their results, by which a change of the function is noticed.
+        self._witnesses: list[tuple[Arrays, Arrays]] = []
+
+    def traced(self, *given: Any) -> tuple[Arrays, list[Node]]:
+        """Call the function. Return its results, and the calls behind them and its decisions."""
+        own = [apply(IDENTITY, (x,)) if isinstance(x, ArrayNode) else np.array(x) for x in given]
+        known = {x.node for x in own if isinstance(x, ArrayNode)}
+        started, scope = tick(), Scope()
+        with _reopened(self._levels), modes(scope=scope):
+            results = list(self.function(*own))
+            roots = [*(x.node for x in results if isinstance(x, ArrayNode)), *scope.guards]
+            results = [wrap(x.node) if isinstance(x, ArrayNode) else x for x in results]
+            order = ancestors(
+                [root for root in roots if root.serial > started], lambda n: n.serial > started
+            )
+            for node in (*roots, *(parent for call in order for parent in call.inputs)):
+                if node.serial < started and node.sources & ledger.live and node not in known:
+                    self._capture(node)
+        return results, order
+
+    def _capture(self, node: Node) -> None:
+        if node not in self.nodes and self.is_complete:
+            raise self._changed()
+        self.nodes[node] = None
+        self._levels |= node.sources & ledger.live
+
+    def _changed(self) -> Exception:
+        return UnsupportedError(
+            located(
+                "this solver's callback has to be run again for the gradient, but what it closes "
+                "over has changed since",
+                "Pass what changes through `args`, or leave it as it is after the solve.",
+                self.location,
+            )
+        )
+
+    def run(self, *arrays: Any) -> Arrays:
+        with isolated():
+            results = [np.array(value_of(x))[()] for x in self.traced(*arrays[: self.count])[0]]
+        self._runs += 1
+        if not self.is_complete and self._runs**0.5 % 1 == 0:
+            self._witnesses.append((list(map(np.array, arrays[: self.count])), results))
+        return results
+
+    def inline(self, *arguments: Any) -> Arrays:
+        results, order = self.traced(*arguments[: self.count])
+        swapped = {
+            node: x if number_type(node) is None else apply(AS_NUMBER, (x,))
+            for node, x in zip(self.nodes, arguments[self.count :])
+        }
+        for node in order:
+            if node.inputs and not node.is_guard:
+                inputs = [swapped[p] if p in swapped else _operand(p) for p in node.inputs]
+                with as_recorded(node):
+                    swapped[node] = apply(node.operator, inputs, node.params)
+        if scope := local.state.scope:  # what Python has decided counts, though nothing uses it
+            decided = [swapped.get(node.inputs[0]) for node in order if node.is_guard]
+            scope.effects += [x.node for x in decided if isinstance(x, ArrayNode)]
+        return [swapped.get(x.node, x) if isinstance(x, ArrayNode) else x for x in results]
+
+    def derived(self, make: Function, examples: Sequence[Any], *settings: Hashable) -> Callback:
+        for arguments, expected in self._witnesses[:: 1 + len(self._witnesses) // 16]:
+            if not all(map(same_bits, self.run(*arguments), expected)):
+                raise self._changed()
+        return super().derived(make, examples, *settings)
+
+
+def _operand(node: Node) -> Any:
+    return node.output if not node.sources and number_type(node) else wrap(node)
+
+
+class Closure:
+    """A callback with the nodes that it captures, which follow its own arguments."""
+
+    def __init__(self, callback: Callback, forms: Sequence[Form], captured: Arrays | None) -> None:
+        self.callback, self.forms, self._captured = callback, forms, captured
+
+    @property
+    def is_opaque(self) -> bool:
+        return isinstance(self.callback, Opaque)
+
+    @property
+    def captured(self) -> Arrays:
+        """Of an opaque function, ask for these only once it has been run wherever it matters."""
+        if self._captured is None:
+            assert isinstance(self.callback, Opaque)
+            self.callback.is_complete = True
+            self._captured = [strongly_typed(wrap(node)) for node in self.callback.nodes]
+            for array in self._captured:
+                read(array, outside_too=True)
+        return self._captured
+
+    def __call__(self, *arguments: Any) -> Arrays:
+        return self.callback.inline(*arguments, *self.captured)
+
+    def on_reals(self) -> tuple[Callback, Arrays]:
+        """Return it as a function from real arrays to a real vector, and what it captures."""
+        captured = [as_vector(x) if x.dtype.kind == "c" else x for x in self.captured]
+        forms = *self.forms, *map(Form.of, self.captured)
+        own = [as_vector(np.zeros(*f[:2])) if f.dtype.kind == "c" else f for f in self.forms]
+        return self.callback.derived(_on_reals, [*own, *captured], forms), captured
+
+
+def _on_reals(f: Callback, forms: Sequence[Form], *args: Any) -> Arrays:
+    given = [
+        Layout(None, ((form.shape, form.dtype.name),)).nested(x) if form.dtype.kind == "c" else x
+        for x, form in zip(args, forms, strict=True)
+    ]
+    return [as_vector(f.inline(*given)[0])]
+
+
+def closed(function: Function, *forms: Form) -> Closure:
+    """Make a closure of a function that takes arrays of these forms, and gives a list of arrays."""
+
+    def on_scalars(*arrays: Any) -> Sequence[Any]:
+        return function(*(x if x.shape else x[()] for x in arrays))
+
+    try:
+        subgraph, captured = staged(on_scalars, *forms)
+    except Exception as error:  # an error of the function's own is raised again when it is run
+        if scope := local.state.scope:
+            cause = str(error).splitlines()[0] if str(error) else type(error).__name__
+            is_read = isinstance(error, LazyadError)
+            reason = "reads a value from Python" if is_read else f"cannot be recorded ({cause})"
+            scope.obstacle = f"a solver's callback {reason}, at {user_location()}"
+        return Closure(Opaque(on_scalars, len(forms)), forms, None)
+    if any(as_node(x).device for x in captured):
+        remedy = "Move what the callback uses to the CPU, with .to_device('cpu')."
+        raise UnsupportedError(located("solvers run on the CPU only", remedy))
+    return Closure(_shared(subgraph), forms, captured)
+
+
+def pulled_back(f: Callback, positions: Sequence[int], cotangent: Any, *args: Any) -> Arrays:
+    """For `derived`: the cotangents of the chosen arguments of a callback with one result."""
+    return list(linearized(f.inline, args, positions)[1](cotangent))
+
+
+def by_rows(f: Callback, is_batched: Sequence[bool], *args: Any) -> Arrays:
+    """For `derived`: the results for each row of the arguments that are batches."""
+    return f.over_rows(is_batched, *args)
