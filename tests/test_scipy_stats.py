@@ -124,6 +124,8 @@ CUBIC = Cubic(name="norm")
         lambda p: stats.multivariate_normal(p, p[0] * np.eye(3)).logpdf(np.outer(DATA, X)),
         lambda p: stats.multivariate_normal.pdf(DATA, p[0], p[1], allow_singular=True),
         lambda p: stats.multivariate_t.logpdf(np.outer(DATA, X), p, p[0] * np.eye(3), p[2]),
+        lambda p: stats.gaussian_kde(p**2, p[0], p)(DATA) + stats.gaussian_kde(X).logpdf(p[0]),
+        lambda p: stats.gaussian_kde([DATA * p[0], DATA**2]).pdf(p[:2]),
         lambda p: stats.dirichlet.logpdf([0.2, 0.3, 0.5], p),
         lambda p: stats.wishart.logpdf(np.eye(3) + 0.5, 2 + p[2], np.diag(p)),
     ],

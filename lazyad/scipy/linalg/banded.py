@@ -1,4 +1,4 @@
-"""Banded solves and tridiagonal spectra, in time and memory linear in the matrix's order.
+"""Banded and Toeplitz solves and tridiagonal spectra, in memory linear in the matrix's order.
 
 Row `upper + i - j` of the bands holds element (i, j) in its column j.
 """
@@ -12,7 +12,9 @@ from lazyad.graph.arrays import conjugated
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import call, unpack
+from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import arr, implements, sample, unsupported
+from lazyad.ops.joining import as_array
 from lazyad.ops.markers import checked
 from lazyad.ops.spectra import refusal, resolution
 from lazyad.scipy.linalg.operands import no_stacks, operands, routine
@@ -122,6 +124,44 @@ def cho_solve_banded(
     no_stacks("cho_solve_banded", bands)
     above, below = (bands, _other_triangle(bands, lower))[:: -1 if lower else 1]
     return _solved(above, _solved(below, b, 0), len(bands) - 1)
+
+
+def toeplitz_solve(diagonals: Any, b: Any) -> Any:
+    """Element (i, j) of the matrix is `diagonals[len(b) - 1 + i - j]`."""
+    halves = diagonals[len(b) - 1 :], diagonals[len(b) - 1 :: -1]
+    return linalg.solve_toeplitz(halves, b, check_finite=False)
+
+
+def _toeplitz_rule(g: Any, x: Any, diagonals: Any, b: Any) -> tuple[Any, Any]:
+    of_b = call(TOEPLITZ, diagonals[::-1], g)
+    return -sum(np.convolve(p, q[::-1]) for p, q in zip(of_b.T, x.T, strict=True)), of_b
+
+
+TOEPLITZ: Operator = routine(
+    toeplitz_solve, lambda diagonals, b: (b.shape, b.dtype), joint_rule=_toeplitz_rule, reads="ya"
+)
+
+
+@implements(
+    linalg.solve_toeplitz,
+    arrays=0,
+    samples=[sample([4.0, arr(), arr()], arr(3)), sample(([4.0, arr()], arr(2)), arr(2, 2))],
+)
+def solve_toeplitz(c_or_cr: Any, b: Any, check_finite: bool = True) -> Any:
+    column, row = (
+        c_or_cr if isinstance(c_or_cr, tuple) else (c_or_cr, np.conjugate(as_array(c_or_cr)))
+    )
+    column, row, b = (
+        cast(x, np.result_type(x, np.float64))
+        for x in operands(column, row, b, check_finite=check_finite)
+    )
+    if not column.shape == row.shape == b.shape[:1] or b.ndim > 2:
+        raise ValueError(
+            f"a column of {column.shape} and a row of {row.shape} do not fit {b.shape}"
+        )
+    return call(TOEPLITZ, np.concatenate([row[:0:-1], column]), b.reshape(len(b), -1)).reshape(
+        b.shape
+    )
 
 
 def tridiagonal_spectrum(d: Any, e: Any, *, first: int, count: int, options: Any) -> Any:

@@ -169,7 +169,10 @@ def svd(
     compute_uv: bool = True,
     overwrite_a: bool = False,
     check_finite: bool = True,
+    lapack_driver: str = "gesdd",
 ) -> Any:
+    if compute_uv and lapack_driver != "gesdd":
+        raise unsupported(f"scipy.linalg.svd by {lapack_driver}", "Leave lapack_driver out.")
     found = np.linalg.svd(operand(a, check_finite), full_matrices, compute_uv)  # type: ignore[call-overload]
     return tuple(found) if compute_uv else found
 
@@ -208,7 +211,15 @@ def pinvh(a: Any, *, rtol: Any = None, lower: bool = True, check_finite: bool = 
     return np.linalg.pinv(half + adjoint(half), rtol=rtol)
 
 
-@implements(linalg.lstsq, arrays=2, samples=[sample(_TALL, arr(4)), sample(arr(2, 3), arr(2, 2))])
+@implements(
+    linalg.lstsq,
+    arrays=2,
+    samples=[
+        sample(_TALL, arr(4)),
+        sample(arr(2, 3), arr(2, 2)),
+        sample(_TALL, arr(4, 2), lapack_driver="gelss"),
+    ],
+)
 def lstsq(
     a: Any,
     b: Any,
@@ -216,16 +227,16 @@ def lstsq(
     overwrite_a: bool = False,
     overwrite_b: bool = False,
     check_finite: bool = True,
+    lapack_driver: str | None = None,
 ) -> tuple[Any, ...]:
     a, b = operands(a, b, check_finite=check_finite)
     x, residues, rank, values = np.linalg.lstsq(a, b, -1 if cond is None else cond)
-    residues = residues if len(residues) else np.empty(0, x.dtype)
-    return (
-        x,
-        residues[0] if b.ndim == 1 and len(residues) else residues,
-        cast(rank, np.intp),
-        values,
+    if lapack_driver == "gelsy":
+        return x, np.empty(0, x.dtype), cast(rank, np.intp), None
+    residues = (
+        np.empty(0, x.dtype) if not len(residues) else residues[0] if b.ndim == 1 else residues
     )
+    return x, residues, cast(rank, np.intp), values
 
 
 @implements(linalg.norm, samples=[sample(arr(4)), sample(_TALL, 1), sample(_TALL, axis=0)])

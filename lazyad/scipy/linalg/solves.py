@@ -87,6 +87,7 @@ def cho_solve(
     arrays=2,
     samples=[
         sample(_GENERAL, arr(3), transposed=True),
+        sample(arr(), arr()),
         sample(_DEFINITE, arr(6, 2), assume_a="pos"),
         sample(_GENERAL, arr(3), lower=True, assume_a="sym"),
     ],
@@ -102,6 +103,7 @@ def solve(
     transposed: bool = False,
 ) -> Any:
     a, b, kind = operand(a, check_finite), operand(b, check_finite), (assume_a or "gen")[:3]
+    a, b = np.atleast_2d(a), np.atleast_1d(b)
     if kind == "pos":
         factor = np.linalg.cholesky(a, upper=not lower)
         return cho_solve((np.conjugate(factor) if transposed else factor, lower), b, False, False)
@@ -110,7 +112,9 @@ def solve(
         a = a * eye_like(a) + strict + (strict.mT if kind == "sym" else adjoint(strict))
     elif kind in ("upp", "low"):
         return solve_triangular(a, b, int(transposed), kind == "low", check_finite=False)
-    elif kind != "gen":
+    elif kind in ("dia", "tri"):
+        a = np.triu(np.tril(a, width := int(kind == "tri")), -width)
+    elif kind not in ("gen", "ban"):
         raise unsupported(f"scipy.linalg.solve with assume_a={assume_a!r}", "Leave it out.")
     return np.linalg.solve(a.mT if transposed else a, b)
 

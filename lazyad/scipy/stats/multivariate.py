@@ -1,18 +1,22 @@
-"""Covariance matrices by Cholesky's factorisation.
+"""Gaussians of several variables, and kernel estimates, by Cholesky's factorisation.
 
-SciPy takes their eigenvectors, which have no derivative at a multiple of the identity.
+SciPy takes a covariance's eigenvectors, which have no derivative at a multiple of the identity.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy import stats
 from scipy.stats import _multivariate
 
+from lazyad.dispatch.replacements import replaces
 from lazyad.frontend import rewritten
+from lazyad.frontend.promotion import all_live
 from lazyad.ops.declare import arr, implements, sample
-from lazyad.ops.joining import as_array
+from lazyad.ops.joining import as_array, holds_node
 from lazyad.ops.linalg import eye_like, solve
+from lazyad.ops.softmax import logsumexp
 from lazyad.scipy.linalg.operands import operand
 from lazyad.scipy.special.error_functions import LOG_ROOT_TAU
 
@@ -66,3 +70,23 @@ implements(
     arrays=0,
     samples=[sample(stats.multivariate_normal, arr(3), arr(3), arr(3, domain="positive"))],
 )(lambda *args, **kwargs: np.exp(_normal_logpdf(*args, **kwargs)))
+
+
+def _kernel_estimate(method: Any, finish: Callable[[Any], Any]) -> None:
+    @replaces(method)
+    def estimate(kde: Any, /, *args: Any, **kwargs: Any) -> Any:
+        (points,) = *args, *kwargs.values()
+        points, dataset, factor, weights = all_live([points, kde.dataset, kde.cho_cov, kde.weights])
+        if not holds_node([points, dataset, factor, weights]):
+            return method(kde, points)
+        points = np.atleast_2d(as_array(points))
+        points = points.T if points.shape == (1, kde.d) else points
+        if len(points) != kde.d:
+            raise ValueError(f"points have dimension {len(points)}, dataset has dimension {kde.d}")
+        gaps = solve(factor, points, True)[:, :, None] - solve(factor, dataset, True)[:, None]
+        total = logsumexp(-np.sum(gaps * gaps, 0) / 2, -1, weights)
+        return finish(total - np.sum(np.log(np.diagonal(factor))) - kde.d * LOG_ROOT_TAU)
+
+
+_kernel_estimate(stats.gaussian_kde.evaluate, np.exp)
+_kernel_estimate(stats.gaussian_kde.logpdf, np.positive)
