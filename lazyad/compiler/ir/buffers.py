@@ -84,3 +84,5 @@ class Access(NamedTuple):
     #: On this many leading axes the index is all there is to know; on the rest a computed
     #: position or a reshape may lead anywhere.
     exact: int
+    #: The axes that have a computed position, if that is the only reason.
+    computed: tuple[int, ...] = ()

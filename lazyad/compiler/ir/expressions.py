@@ -115,7 +115,7 @@ class Body:
         if op == "gather":
             regular, axes = tensor.attr
             positions = tuple(zip(axes, [self.element(p, index) for p in args[1:]], strict=True))
-            access = Access(args[0].buffer, affine.compose(regular, index, rank), axes[0])
+            access = Access(args[0].buffer, affine.compose(regular, index, rank), axes[0], axes)
             return self.load(access, index, tensor.shape, positions)
         if op == "reduce":
             fold, axes = tensor.attr

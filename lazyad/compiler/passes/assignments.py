@@ -273,7 +273,7 @@ class _Writer:
                 statements.append(
                     Statement(
                         "store",
-                        Access(buffer, where, axes[0]),
+                        Access(buffer, where, axes[0], axes),
                         new,
                         "add" if add else None,
                         computed,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from math import inf, prod
 
 from lazyad.compiler.ir import affine
-from lazyad.compiler.ir.kernels import COSTS
+from lazyad.compiler.ir.kernels import COSTS, ELEMENTWISE
 from lazyad.compiler.ir.tensors import FREE, SHORT, UNROLLED, Block, Program, Tensor
 from lazyad.compiler.passes.scheduling import overwritten, schedule
 
@@ -108,6 +108,8 @@ def _is_cheaper_rebuilt(update: Tensor) -> bool:
     base, value = update.args
     if not _can_be_rebuilt(update) or _covers_most(update):
         return _can_be_rebuilt(update)
+    if _may_stay_in_place(base):
+        return False
     # A thin edge is cheap to add to a pass that is made anyway, but not worth a pass.
     pieces, inner = 1, base
     while inner.op == "update" and not inner.stored and pieces <= _MOST_PIECES:
@@ -116,6 +118,30 @@ def _is_cheaper_rebuilt(update: Tensor) -> bool:
     return (
         is_pending and 4 * value.size < update.size and value.cost <= 2 and pieces <= _MOST_PIECES
     )
+
+
+def _may_stay_in_place(update: Tensor) -> bool:
+    """Tell whether each element of a loop's update needs no old element but the one it replaces.
+
+    It is then best made in place, if its base is dead: that keeps one array less in the cache.
+    """
+    if update.op != "update" or not update.block.loops or not update.args[0].stored:
+        return False
+    (base, value), region = update.args, update.attr[0]
+    seen, pending = {value}, [value]
+    for tensor in pending:
+        if tensor is base:
+            return False
+        if tensor.stored or (
+            tensor.op == "view" and (tensor.args[0], tensor.attr) == (base, region)
+        ):
+            continue
+        if tensor.op in ELEMENTWISE or tensor.op in ("where", "cast"):
+            pending += set(tensor.args) - seen
+            seen.update(tensor.args)
+        elif base in _loaded([tensor]):
+            return False
+    return True
 
 
 def _decide(tensor: Tensor) -> None:
@@ -196,6 +222,8 @@ def _find_donations(block: Block, live: set[Tensor]) -> None:
             for inner in region.blocks:
                 _find_donations(inner, set(live))
             live |= inside
+        elif not tensor.in_place and _may_stay_in_place(tensor) and tensor.args[0] not in live:
+            tensor.in_place = tensor.args[0].op not in ("input", "constant")
         elif tensor.in_place:
             live |= _loaded(tensor.args[1:])
         tensor.donated = [

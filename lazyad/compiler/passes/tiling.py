@@ -18,6 +18,7 @@ from lazyad.compiler.passes.fusion import Nest
 
 _WORTH_TRYING = 4_000  # cycles of the first nest
 _WORTH_TILING = 50_000  # cycles of the whole group; waking a thread costs about that
+_SHARE_IN_A_LOOP = 0.5  # of that, since the threads are still awake from the step before
 _TILE_BYTES = 384 << 10
 _MOST_TILES = 256
 _LARGEST_PARTIAL = 4096
@@ -56,8 +57,8 @@ def buffers_of(step: Step) -> tuple[set[Buffer], set[Buffer]]:
 
 def _slab(access: Access, loop: int) -> tuple[int, int] | None:
     """Return the axis and offset by which the access follows `loop` and nothing else."""
-    for axis, row in enumerate(access.index[: access.exact]):
-        if row[loop + 1] == 1 and sum(map(abs, row[1:])) == 1:
+    for axis, row in enumerate(access.index if access.computed else access.index[: access.exact]):
+        if axis not in access.computed and row[loop + 1] == 1 and sum(map(abs, row[1:])) == 1:
             return axis, row[0]
     return None
 
@@ -190,20 +191,20 @@ def _innermost(buffer: Buffer) -> int:
 
 def tile(steps: Sequence[Step], threads: int) -> list[Step]:
     found: list[tuple[Group, _Candidate]] = []
-    done = _tiled(steps, threads, found)
+    done = _tiled(steps, threads, found, _WORTH_TILING)
     _shrink_private_buffers(done, found)
     return done
 
 
 def _tiled(
-    steps: Sequence[Step], threads: int, found: list[tuple[Group, _Candidate]]
+    steps: Sequence[Step], threads: int, found: list[tuple[Group, _Candidate]], least: float
 ) -> list[Step]:
     pending: deque[Step] = deque(steps)
     done: list[Step] = []
     while pending:
         step = pending.popleft()
         for body in step.bodies if isinstance(step, Control) else ():
-            body[:] = _tiled(body, threads, found)
+            body[:] = _tiled(body, threads, found, _WORTH_TILING * _SHARE_IN_A_LOOP)
         candidates = []
         if isinstance(step, Nest) and step.cycles >= _WORTH_TRYING:
             for loop, extent in enumerate(step.extents):
@@ -211,7 +212,7 @@ def _tiled(
                     candidate.grow(pending)
                     candidates.append(candidate)
         best = max(candidates, key=lambda candidate: candidate.score(threads), default=None)
-        if best is None or best.score(threads) < _WORTH_TILING:
+        if best is None or best.score(threads) < least:
             done.append(step)
             continue
         for _ in range(len(best.members) + len(best.before) + len(best.after) - 1):
