@@ -1,5 +1,6 @@
 """The ways in which a value leaves the graph. None of them loses a gradient silently."""
 
+import sys
 import threading
 from typing import Any
 
@@ -96,11 +97,18 @@ def _shown(array: ArrayNode) -> Any:
     return read(array) if scope and scope.is_staging else on_host(cached_output(array.node))
 
 
+def _hide_from_astropy() -> None:
+    """Its ufunc hook takes the `.value` of any operand that has one, as that of a quantity."""
+    if sys._getframe(2).f_globals.get("__name__", "").startswith("astropy."):
+        raise AttributeError("value")
+
+
 @extends(ArrayNode)
 class _Exits:
     @property
     def value(self: Any) -> Any:
         """A copy of the cached output. It is not refreshed: that is what `forward` does."""
+        _hide_from_astropy()
         node = self.node
         output = cached_output(node)
         if local.state.scope and not may_be_stale(node):
@@ -226,6 +234,7 @@ class _LeafValue:
     @property
     def value(self: Any) -> Any:
         """The leaf's array. Write to it or assign to it, and the graph notices."""
+        _hide_from_astropy()
         if local.state.scope or not self.node.computed:
             read(self, in_place=True)
         return leaves.expose(self.node)

@@ -27,6 +27,7 @@ from lazyad.graph.ledger import Source
 from lazyad.graph.nodes import ancestors, leaf
 from lazyad.graph.record import read
 from lazyad.graph.state import Scope, modes
+from lazyad.ops.labelled import labelled_rules
 
 _WORTH_COMPILING = 1 << 17
 
@@ -101,8 +102,11 @@ def is_table(thing: Any) -> bool:
 
 def unchanged_test(thing: Any, *, may_compile: bool = True) -> Callable[[Any], bool] | None:
     """Snapshot an array or a table, and return a test of whether one equals that snapshot."""
+    settings_of = getattr(labelled_rules[type(thing)], "settings_of", None)
+    if settings_of is not None and (settings := settings_of(thing)) is not None:
+        return lambda now: bool(settings_of(now) == settings)
     if is_table(thing):
-        table = thing.copy(deep=True)
+        table = thing.copy()
         return lambda now: type(now) is type(table) and bool(table.equals(now))
     if hasattr(type(thing), "__dlpack_device__") and device_of(thing):
         before = as_numeric(thing, copy=True)

@@ -5,6 +5,7 @@ followed by a profile hook, which reports the functions that it enters and the c
 it calls.
 """
 
+import io
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType, ModuleType
@@ -20,7 +21,7 @@ _PURE_NAMES = """
 builtins math cmath operator _operator itertools functools _functools collections _collections heapq
 _heapq bisect _bisect re _sre struct _struct _json decimal _decimal datetime _abc _weakref weakref
 _warnings _contextvars _thread _random _statistics _string _typing _codecs _hashlib array types sys
-unicodedata binascii zlib gc _io numpy scipy pandas sklearn astropy erfa statsmodels numba
+unicodedata _locale binascii zlib gc _io numpy scipy pandas sklearn astropy erfa statsmodels numba
 cupy cupyx
 """
 _PURE_PACKAGES = frozenset(_PURE_NAMES.split())
@@ -57,7 +58,8 @@ def module_of(function: Any) -> str:
 def impurity_of(function: Any) -> str | None:
     """Tell why a call of a compiled function may not be left out of a replay, if it may not."""
     name, package = getattr(function, "__name__", ""), package_of(module_of(function))
-    if name in _IMPURE and not isinstance(function, np.ufunc):
+    is_in_memory = isinstance(getattr(function, "__self__", None), io.StringIO | io.BytesIO)
+    if name in _IMPURE and not (is_in_memory or isinstance(function, np.ufunc)):
         return _IMPURE[name]
     if package in _PURE_PACKAGES or isinstance(function, np.ufunc) or name in ("fspath", "getpid"):
         return None

@@ -107,7 +107,7 @@ def _in_place(syntax: str, name: str) -> None:
         if kind in _DIRECT and type(b) in _DIRECT and kind is not ndarray and not PROMOTED:
             return native(a, b)
         a, b = live(a), live(b)
-        if can_promote(a) and (holds_node(b) or session.interpreter is not None):
+        if can_promote(a) and (_brings_node(b) or session.interpreter is not None):
             a = promote(a)
         if isinstance(a, ArrayNode | ndarray) and kind in _DIRECT:
             is_scalar = plain_type(a) is not ndarray
@@ -335,7 +335,7 @@ def set_item(value: Any, owner: Any, index: Any) -> Any:
     kind = type(owner)
     if kind is np.flatiter and holds_node(value):
         promote(owner.base).flat[index] = value
-    elif kind in _NODES or isinstance(owner, ndarray):
+    elif kind in _NODES or (isinstance(owner, ndarray) and labelled_rules[kind] is None):
         with _writing:
             if PROMOTED:
                 owner, index, value = live(owner), _live_index(index), live(value)

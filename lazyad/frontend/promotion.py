@@ -7,6 +7,7 @@ cannot compute a plausible number from old contents. Then it is given the node's
 """
 
 import weakref
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from lazyad.graph.nodes import leaf
 from lazyad.graph.trees import flatten, unflatten
 from lazyad.ops.aliasing import view_like
 from lazyad.ops.declare import unsupported
+from lazyad.ops.labelled import labelled_rules
 
 
 class _Promotion(NamedTuple):
@@ -49,8 +51,12 @@ def is_promoted(value: Any) -> bool:
 
 def live(value: Any) -> Any:
     """Return the node that has taken over a plain array, and anything else as it is."""
-    if not isinstance(value, ndarray):
-        return value
+    if type(value) is not ndarray:
+        # A labelled array or a quantity may share the memory of a promoted array.
+        if PROMOTED and (rules := labelled_rules[type(value)]) is not None:
+            return rules.live(value)
+        if not isinstance(value, ndarray):
+            return value
     owner = owner_of(value)
     if (promotion := PROMOTED.get(id(owner))) is None:
         return value
@@ -65,7 +71,8 @@ def live(value: Any) -> Any:
 def all_live(tree: Any) -> Any:
     """Do that inside containers too, which are rebuilt only if it changes them."""
     leaves, outline = flatten(tree)
-    return unflatten(outline, list(map(live, leaves))) if any(map(is_promoted, leaves)) else tree
+    found = list(map(live, leaves))
+    return tree if all(map(is_, found, leaves)) else unflatten(outline, found)
 
 
 def can_promote(value: Any) -> bool:

@@ -59,7 +59,9 @@ def is_instance(value: Any, kinds: Any) -> bool:
 
 def _names_nodes(kinds: Any) -> bool:
     options = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", None)
-    return any(map(_names_nodes, options)) if options else kinds.__module__.startswith("lazyad")
+    if options is not None:
+        return any(map(_names_nodes, options))
+    return bool(kinds.__module__.startswith("lazyad"))
 
 
 @stands_in_for(type)

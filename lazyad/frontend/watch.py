@@ -373,7 +373,9 @@ class Watch:
                 self.block(f"it can advance the iterator {label}")
             elif not depth:
                 self.block(f"it uses {label}, a {type(thing).__name__} that it cannot look into")
-        if is_stateless(type(thing).__module__) and unchanged_test(thing, may_compile=False):
+        module = type(thing).__module__
+        is_whole = is_stateless(module) or module.startswith("astropy.units")
+        if is_whole and unchanged_test(thing, may_compile=False):
             return ()
         kinds = type(thing).__mro__
         slots = [

@@ -39,6 +39,8 @@ labelled_rules = _ByType()
 
 def rules_among(operands: Iterable[Any]) -> ModuleType | None:
     for operand in operands:
-        if (rules := labelled_rules[type(operand)]) is not None:
-            return rules
+        is_sequence = type(operand) is list or type(operand) is tuple
+        for kind in set(map(type, operand)) if is_sequence else (type(operand),):
+            if (rules := labelled_rules[kind]) is not None:
+                return rules
     return None
