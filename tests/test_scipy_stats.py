@@ -15,7 +15,7 @@ TAILS = ["cdf", "logcdf", "sf", "logsf"]
 # Their cores are compiled, or are too slow for a test.
 LEFT_OUT = """
 gausshyper genhyperbolic geninvgauss irwinhall ksone kstwo kstwobign landau levy_stable
-ncf nct ncx2 norminvgauss studentized_range tukeylambda vonmises vonmises_line boltzmann hypergeom
+ncf nct ncx2 studentized_range tukeylambda vonmises vonmises_line boltzmann hypergeom
 nchypergeom_fisher nchypergeom_wallenius nhypergeom poisson_binom randint zipfian""".split()  # noqa: SIM905
 SHAPES = {
     name: shapes

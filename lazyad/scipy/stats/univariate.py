@@ -36,6 +36,10 @@ LIMITS |= {"cdf": (0, 1), "logcdf": (-inf, 0), "sf": (1, 0), "logsf": (0, -inf)}
 # Each has the spacing at which its formulas can be interpolated across that point.
 _SPECIAL_AT_ZERO = dict.fromkeys(["genextreme", "genpareto", "kappa4", "skewnorm"], 1e-4)
 _SPECIAL_AT_ZERO["pearson3"] = 5e-3
+# Their formulas only broadcast, so what depends on a single shape alone is computed once.
+_NAMES = """bernoulli beta betabinom binom chi chi2 f gamma genextreme gennorm genpareto geom invgamma
+invgauss lognorm nbinom pareto poisson t vonmises weibull_min"""
+_ELEMENTWISE = frozenset(type(getattr(stats, name)) for name in _NAMES.split())
 
 
 def _cauchy_logpdf(x: Any) -> Any:
@@ -102,14 +106,15 @@ class _Parameters:
         return _through_zero(at, self.shapes, spacing, 0) if spacing else at(self.shapes)
 
     def _private(self, method: str, x: Any, shapes: Sequence[Any]) -> Any:
-        """Call a private method as SciPy does: with flat arrays, of the full size or of size 1."""
+        """Call a private method as SciPy does: with flat arrays of one size."""
         shape = np.broadcast_shapes(x.shape, *(p.shape for p in shapes))
 
         def flat(array: Any) -> Any:
             full = array if array.shape == shape else np.broadcast_to(array, shape)
             return full if full.ndim == 1 else full.ravel()
 
-        shapes = [p.reshape(1) if p.size == 1 else flat(p) for p in shapes]
+        may_stay = type(self.dist) in _ELEMENTWISE
+        shapes = [p.reshape(1) if may_stay and p.size == 1 else flat(p) for p in shapes]
         quicker = _QUICKER.get((type(self.dist), method))
         found = as_array(
             _run(quicker or getattr(self.dist, f"_{method}"), points := flat(x), *shapes)
