@@ -163,7 +163,8 @@ def vectorized(
         given |= {key: element.item() for key, element in zip(varied, row, strict=True)}
         results.append(function(*map(given.get, range(len(args))), **{k: given[k] for k in kwargs}))
     if not results:
-        return plain(*args, **kwargs)
+        given |= {key: np.empty(a.shape, a.dtype) for key, a in zip(varied, arrays, strict=True)}
+        return plain(*map(given.get, range(len(args))), **{k: given[k] for k in kwargs})
     columns = list(zip(*results)) if type(results[0]) is tuple else [results]
     dtypes = plain.otypes or [np.result_type(as_array(column[0])) for column in columns]
     found = [cast(as_array(c), d).reshape(arrays[0].shape) for c, d in zip(columns, dtypes)]

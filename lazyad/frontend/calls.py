@@ -114,7 +114,7 @@ def _by_identity(callee: Any) -> Function:
     kind = type(callee)
     if kind is MethodType:
         return MethodType(routed(callee.__func__), callee.__self__)
-    has_module = kind is FunctionType or isinstance(callee, type)
+    has_module = kind is FunctionType or isinstance(callee, type) or kind.__module__ == "uarray"
     module = (
         callee.__module__
         if has_module

@@ -119,7 +119,6 @@ implements(np.polymul, arrays=2, samples=[sample(arr(4), arr(3))])(
 rehost(np.polyder, sample(arr(5), 2))
 rehost(np.polyint, sample(arr(4), k=1.5))
 rehost(np.poly, sample(arr(4)))
-rehost(np.roots, sample(_POSITIVE))
 rehost(np.polyfit, sample(arr(4), arr(4, 2), 1, w=_POSITIVE), arrays=2)
 
 for _function in np.emath.sqrt, np.emath.log, np.emath.log2, np.emath.log10:

@@ -211,7 +211,9 @@ def attribute(owner: Any, name: str) -> Any:
         return getattr(owner, name)
     for watch in session.watches:
         watch.attribute(owner, name)
-    if kind is ModuleType or kind in _CONTAINERS or isinstance(owner, type):
+    # f2py's objects find their attributes by a slot that `__getattribute__` does not show.
+    is_opaque = kind is ModuleType or kind.__name__ == "fortran"
+    if is_opaque or kind in _CONTAINERS or isinstance(owner, type):
         return getattr(owner, name)
     if kind is super:
         return _inherited(owner, name)

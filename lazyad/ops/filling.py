@@ -68,8 +68,9 @@ def putmask(a: Any, /, mask: Any, values: Any) -> None:
 
 @implements(np.place, arrays=3, samples=[sample(arr(3, 4), MASK, arr(3))])
 def place(arr: Any, mask: Any, vals: Any) -> None:
-    index = nonzero(mask.reshape(arr.shape))
-    destination(arr)[index] = _cycled(vals, index[0].size)
+    target = destination(arr) if arr.ndim else destination(arr)[None]
+    index = nonzero(mask.reshape(target.shape))
+    target[index] = _cycled(vals, index[0].size)
 
 
 @implements(np.fill_diagonal, arrays=2, samples=[sample(arr(3, 4), arr(2)), sample(arr(3, 3), 0.0)])
