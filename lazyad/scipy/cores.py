@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lazyad.dispatch.replacements import replaces
-from lazyad.frontend import live
+from lazyad.frontend import live, rewritten
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.nodes import leaf
 from lazyad.graph.state import local
@@ -61,6 +61,11 @@ def core(module: str, name: str) -> Any:
         return None
 
 
+def in_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run one of SciPy's Python functions on nodes."""
+    return rewritten(function)(*args, **kwargs)
+
+
 def is_compiling() -> bool:
     """Tell whether what is recorded now is for the compiler, which fuses simple ops."""
     scope = local.state.scope
@@ -75,7 +80,7 @@ def stored(owner: Any, name: str) -> Any:
 def on_nodes(*originals: Any) -> Callable[[Function], Function]:
     """Let the decorated function take those calls of the originals that involve a node.
 
-    Unlike `implements`, it serves functions that a SciPy version may lack, which are None.
+    An original may be compiled code, and is None if this version of SciPy lacks it.
     """
 
     def declare(rule: Function) -> Function:

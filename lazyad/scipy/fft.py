@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from lazyad.graph.operators import Operator
 from lazyad.graph.record import call
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import Sample, arr, implements, like_first, primitive, sample, unsupported
-from lazyad.scipy.cores import Function, on_nodes, resized
+from lazyad.scipy.cores import Function, core, in_python, on_nodes, resized
 
 _OPPOSITE = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
 #: By type: the type of the transpose, and of the inverse.
@@ -96,6 +97,11 @@ for _name in "fft", "ifft", "irfft", "hfft":
     _declare_fourier(_name, "complex")
 for _name in "rfft", "ihfft":
     _declare_fourier(_name, "real")
+
+
+for _name in "fht", "ifht":  # they are written in Python on the transforms above
+    _python = core("fft._fftlog_backend", _name)
+    on_nodes(getattr(fft, _name))(partial(in_python, _python))
 
 
 def trigonometric(x: Any, *, function: Any, type: int, norm: Any, orthogonalize: bool) -> Any:

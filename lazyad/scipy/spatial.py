@@ -12,7 +12,7 @@ from lazyad.extending import stop_gradient
 from lazyad.frontend import rewritten, routed, store
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import arr, implements, sample, unsupported
-from lazyad.scipy.cores import core, is_compiling, on_nodes, operand
+from lazyad.scipy.cores import core, in_python, is_compiling, on_nodes, operand
 from lazyad.transforms.checkpoint import checkpoint
 
 Function = Callable[..., Any]
@@ -168,16 +168,12 @@ def squareform(X: Any, force: str = "no", checks: bool = True) -> Any:
     return X[np.triu_indices(len(X), 1)]
 
 
-def _in_python(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return rewritten(function)(*args, **kwargs)
-
-
 # From SciPy 1.17, each compiled function behind Rotation has a twin in Python.
 for _kind in "rotation", "rigid_transform":
     for _name in dir(core("spatial.transform", f"_{_kind}_xp")):
         _twin = core(f"spatial.transform._{_kind}_xp", _name)
         if getattr(_twin, "__module__", "").endswith(f"{_kind}_xp"):
-            on_nodes(core(f"spatial.transform._{_kind}_cy", _name))(partial(_in_python, _twin))
+            on_nodes(core(f"spatial.transform._{_kind}_cy", _name))(partial(in_python, _twin))
 
 
 def _of_square(square: Any, series: Function, closed_form: Function) -> Any:

@@ -67,7 +67,7 @@ def call_spline(spline: Any, x: Any, nu: int = 0, extrapolate: Any = None) -> An
 
 @on_nodes(core("interpolate._fitpack_impl", "splder"))
 def splder(tck: Any, n: int = 1, xp: Any = None) -> Any:
-    """SciPy's own asks np.errstate for exceptions, which would keep a function from compiling."""
+    """SciPy's own asks np.errstate for exceptions, which a compiled plan cannot raise."""
     if n < 0:
         return rewritten(core("interpolate._fitpack_impl", "splantider"))(tck, -n)
     t, c, degree = operand(tck[0]), operand(tck[1]), tck[2]
@@ -80,6 +80,13 @@ def splder(tck: Any, n: int = 1, xp: Any = None) -> Any:
         slopes = np.diff(c[: len(spans) + 1].T) * k / spans
         t, c = t[1:-1], resized(slopes, len(t) - 2).T
     return t, c, degree - n
+
+
+@on_nodes(core("interpolate._dierckx", "data_matrix"))
+def design_rows(x: Any, t: Any, k: int, w: Any, extrapolate: bool = False) -> Any:
+    """The core of BSpline.design_matrix."""
+    columns, weights = stencil(operand(t), k, operand(x))
+    return weights * operand(w)[:, None], columns[:, 0], len(t) - k - 1
 
 
 def _collocation(stencils: Sequence[Stencil], width: int) -> Matrix:

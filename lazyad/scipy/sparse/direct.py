@@ -26,9 +26,8 @@ from lazyad.ops.gradient_free import carries_gradient
 from lazyad.scipy.cores import operand, varies
 from lazyad.scipy.sparse.assembly import from_dense, on_sparse_nodes
 from lazyad.scipy.sparse.dense import as_plain_shape
-from lazyad.scipy.sparse.holders import exported
 from lazyad.scipy.sparse.matrices import Matrix, matrix_of
-from lazyad.scipy.sparse.products import Pattern, on_columns, sampled
+from lazyad.scipy.sparse.products import Pattern, on_columns, product, sampled
 from lazyad.scipy.sparse.storage import Zeros
 
 Function = Callable[..., Any]
@@ -102,12 +101,26 @@ def sparse_solve(values: Any, b: Any, *, system: Any, transposed: bool, if_singu
     return np.full(b.shape, np.nan, b.dtype)
 
 
+def _require_exact(system: System) -> None:
+    if system.settings[0] is linalg.spilu:
+        raise unsupported("the derivative of spilu in its matrix", "Use it as a preconditioner.")
+
+
 def _solve_rule(wanted: Any, g: Any, x: Any, values: Any, b: Any, **settings: Any) -> Any:
     system, transposed = settings["system"], settings["transposed"]
-    if wanted[0] and system.settings[0] is linalg.spilu:
-        raise unsupported("the derivative of spilu in its matrix", "Use it as a preconditioner.")
+    if wanted[0]:
+        _require_exact(system)
     adjoint = call(SOLVE, values, g, system=system, transposed=not transposed, if_singular="refuse")
     return sampled(-adjoint, x, system.pattern, transposed) if wanted[0] else None, adjoint
+
+
+def _solve_tangent(tangents: Any, x: Any, values: Any, b: Any, **settings: Any) -> Any:
+    (of_values, residual), system, transposed = tangents, settings["system"], settings["transposed"]
+    if of_values is not None:
+        _require_exact(system)
+        change = product(of_values, x, system.pattern, transposed)
+        residual = -change if residual is None else residual - change
+    return call(SOLVE, values, residual, system=system, transposed=transposed, if_singular="refuse")
 
 
 SOLVE: Operator = primitive(
@@ -115,6 +128,7 @@ SOLVE: Operator = primitive(
     "numpy",
     lambda values, b, **_: (b.shape, b.dtype),
     region_rule=_solve_rule,
+    tangent_rule=_solve_tangent,
     can_raise=lambda *_, if_singular, **__: if_singular == "raise",
 )
 SOLVE.batch_rule = on_columns(SOLVE)
@@ -141,9 +155,7 @@ def _compressed(A: Any, formats: tuple[str, ...], complaint: str) -> Matrix:
     if matrix.format not in formats:
         warnings.warn(complaint, sparse.SparseEfficiencyWarning, stacklevel=4)
         return matrix.asformat("csc")
-    if varies(matrix.values):
-        matrix.sum_duplicates()  # in place, as SciPy does
-    return matrix
+    return matrix.canonical() if varies(matrix.values) else matrix
 
 
 @on_sparse_nodes(linalg.spsolve)
@@ -251,4 +263,4 @@ def solve_with_factors(factors: Any, rhs: Any, trans: str = "N") -> Any:
     if not varies(as_plain_shape(rhs)):
         return factors.solve(rhs, trans)
     no_values = factors.solve(np.zeros((factors.shape[0], 0), np.float32))  # of the factors' dtype
-    return exported(_solved(_Factorised(factors), no_values, factors.shape[0], rhs, trans))
+    return _solved(_Factorised(factors), no_values, factors.shape[0], rhs, trans)

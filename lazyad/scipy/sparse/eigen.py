@@ -19,7 +19,7 @@ from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import call, unpack
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import always, primitive, unsupported
+from lazyad.ops.declare import always, like_first, primitive, unsupported
 from lazyad.scipy.cores import operand
 from lazyad.scipy.sparse.direct import SOLVE, System, as_sparse
 from lazyad.scipy.sparse.iterative import depends_on_nodes, is_operator, keep_uncompiled
@@ -107,27 +107,28 @@ def _vector_adjoints(g: Any, w: Any, v: Any, duals: Any, a: Any, m: Any, pencil:
     return found - duals * np.sum(found * product(m, v, of_m), 0)
 
 
-def _eigsh_rule(
-    wanted: Any, grads: Any, outputs: Any, a: Any, m: Any, *_: Any, pencil: Pencil
-) -> Any:
-    (for_w, for_v), (w, v) = grads, outputs
+def _duals(v: Any, m: Any, pencil: Pencil) -> Any:
     # ARPACK's complex vectors, and those of its buckling mode, do not have unit length under M.
-    duals = conjugated(v) / np.sum(conjugated(v) * product(m, v, pencil.patterns[1]), 0)
-    left = duals * (0 if for_w is None else for_w)
-    for_m = 0
-    if for_v is not None:
-        if pencil.is_generalised and (
-            v.dtype.kind == "c" or pencil.options.get("mode") == "buckling"
-        ):
-            raise unsupported("the derivative of these eigenvectors", "Use the eigenvalues only.")
-        left = left - _vector_adjoints(for_v, w, v, duals, a, m, pencil)
-        for_m = duals * np.real(np.sum(for_v * v, 0)) / 2
-    return (
-        sampled(left, v, pencil.patterns[0]) if wanted[0] else None,
-        sampled(-left * w - for_m, v, pencil.patterns[1]) if wanted[1] else None,
-        None,
-        None,
-    )
+    return conjugated(v) / np.sum(conjugated(v) * product(m, v, pencil.patterns[1]), 0)
+
+
+def _on_patterns(wanted: Any, for_a: Any, for_m: Any, v: Any, pencil: Pencil) -> Any:
+    sides = zip(wanted[2:], (for_a, for_m), pencil.patterns, strict=True)
+    return None, None, *(sampled(left, v, pattern) if w else None for w, left, pattern in sides)
+
+
+def _values_rule(wanted: Any, g: Any, w: Any, *inputs: Any, pencil: Pencil) -> Any:
+    v = call(VECTORS, *inputs, pencil=pencil)
+    left = _duals(v, inputs[3], pencil) * g
+    return _on_patterns(wanted, left, -left * w, v, pencil)
+
+
+def _vectors_rule(wanted: Any, g: Any, v: Any, *inputs: Any, pencil: Pencil) -> Any:
+    if pencil.is_generalised and (v.dtype.kind == "c" or pencil.options.get("mode") == "buckling"):
+        raise unsupported("the derivative of these eigenvectors", "Use the eigenvalues only.")
+    w, duals = call(VALUES, *inputs, pencil=pencil), _duals(v, inputs[3], pencil)
+    left = _vector_adjoints(g, w, v, duals, inputs[2], inputs[3], pencil)
+    return _on_patterns(wanted, -left, left * w - duals * np.real(np.sum(g * v, 0)) / 2, v, pencil)
 
 
 def _infer(a: Node, m: Node, start: Node, shift: Node, pencil: Pencil) -> tuple[Any, Any]:
@@ -135,7 +136,21 @@ def _infer(a: Node, m: Node, start: Node, shift: Node, pencil: Pencil) -> tuple[
     return [(k,), (*start.shape, k)], [real, a.dtype]
 
 
-EIGSH: Operator = primitive(sparse_eigh, "numpy", _infer, region_rule=_eigsh_rule, can_raise=always)
+def eigenvalues(w: Any, v: Any, a: Any, m: Any, *, pencil: Pencil) -> Any:
+    return w.copy()
+
+
+def eigenvectors(w: Any, v: Any, a: Any, m: Any, *, pencil: Pencil) -> Any:
+    return v.copy()
+
+
+#: It passes no gradient. Each of the two ops below gives one of its results a derivative, so that
+#: forward mode does not pay for the vectors' where only the values are asked for.
+EIGSH: Operator = primitive(sparse_eigh, "numpy", _infer, can_raise=always)
+VALUES: Operator = primitive(eigenvalues, "numpy", like_first, region_rule=_values_rule)
+VECTORS: Operator = primitive(
+    eigenvectors, "numpy", lambda w, v, *_, **__: (v.shape, v.dtype), region_rule=_vectors_rule
+)
 
 
 @replaces(linalg.eigsh)
@@ -158,5 +173,10 @@ def eigsh(*args: Any, **kwargs: Any) -> Any:
     (of_a, a_values), (of_m, m_values) = a.operand(), m.astype(a.dtype, copy=False).operand()
     pencil = Pencil([of_a, of_m], M is not None, constants(options))
     start, shift = cast(operand(v0), a.dtype), operand([] if sigma is None else [sigma])
-    w, v = unpack(call(EIGSH, a_values, m_values, start, shift, pencil=pencil))
-    return (w, v) if wants_vectors else w
+    found = (
+        *unpack(call(EIGSH, a_values, m_values, start, shift, pencil=pencil)),
+        a_values,
+        m_values,
+    )
+    w = call(VALUES, *found, pencil=pencil)
+    return (w, call(VECTORS, *found, pencil=pencil)) if wants_vectors else w

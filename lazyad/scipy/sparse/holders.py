@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from lazyad.frontend.session import session
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.ledger import ledger
 from lazyad.graph.state import local
@@ -34,15 +35,20 @@ METHODS = {"asformat"} | {
     if isinstance(member, FunctionType | property | partialmethod)
     and name in dir(sparse.csr_matrix)
 }
-#: Those that may store a node in the matrix that they are called on.
-WRITERS = {"__setitem__", "setdiag", "__imul__", "__itruediv__", "__iadd__", "__isub__"}
+_MUTATORS = {"__setitem__", "__imul__", "__itruediv__", "__iadd__", "__isub__", "setdiag", "resize"}
+_MUTATORS |= {"sum_duplicates", "sort_indices", "eliminate_zeros"}
+
+
+def _note_change() -> None:
+    """A structure is Python's state, which a loop that is recorded once would not change."""
+    if session.interpreter is not None:
+        session.interpreter.give_up("it changes a sparse matrix")
 
 
 class SparseNode:
     """A sparse matrix whose entries are nodes."""
 
-    __array_ufunc__ = None
-    __array_priority__ = 2000.0
+    __array_priority__ = sparse.csr_array.__array_priority__
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, matrix: Matrix) -> None:
@@ -76,6 +82,7 @@ class SparseNode:
     def __setattr__(self, name: str, value: Any) -> None:
         if _has_settled(self):
             return object.__setattr__(self, name, value)
+        _note_change()
         matrix: Matrix = self._matrix
         if name in ("data", *_INDICES):
             matrix.show_storage()
@@ -154,11 +161,13 @@ def exported(result: Any) -> Any:
 
 def invoke(holder: Any, name: str, args: Any, kwargs: Any) -> Any:
     """Call a method of a sparse matrix, which may be one of SciPy's own."""
+    if name in _MUTATORS:
+        _note_change()
     matrix = matrix_of(holder)
     result = getattr(matrix, name)(*args, **kwargs)
     if name == "__iter__":
         return map(exported, result)
-    is_changed = result is None or (name in WRITERS and result is matrix)
+    is_changed = result is None or (name in _MUTATORS and result is matrix)
     if is_changed and not is_node_matrix(holder):
         matrix._original = None
         vars(holder).clear()

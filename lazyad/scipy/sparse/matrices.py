@@ -12,13 +12,14 @@ from scipy import sparse
 from lazyad.frontend import store
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.record import plain, read
+from lazyad.graph.state import local
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import unsupported
 from lazyad.ops.gradient_free import carries_gradient, map_arrays
 from lazyad.scipy.cores import operand, summed_at
 from lazyad.scipy.sparse import algebra
 from lazyad.scipy.sparse.dense import as_matrix, as_plain_shape
-from lazyad.scipy.sparse.products import with_data
+from lazyad.scipy.sparse.products import counting, with_data
 from lazyad.scipy.sparse.storage import COMPRESSED, INCREMENTAL, Pool, Storage, Zeros, ones_like
 
 _FORMATS = "coo", "dia", *COMPRESSED, *INCREMENTAL
@@ -114,9 +115,8 @@ class Matrix(Storage):
             return (
                 self.asformat("csr").mapped(function).asformat(self.format if is_linear else "csr")
             )
-        if not is_linear:
-            self.sum_duplicates()
-        return Matrix(self.structure.copy(), function(self.values), self.zeros.after_change())
+        source = self if is_linear else self.canonical()
+        return Matrix(source.structure.copy(), function(source.values), self.zeros.after_change())
 
     # Moving entries.
 
@@ -157,7 +157,7 @@ class Matrix(Storage):
         change(numbers, new)
         if self.format in INCREMENTAL:
             return
-        before = np.arange(1, self._values.size + 1).reshape(self._values.shape)
+        before = counting(1, self._values.shape)
         zeros = self.zeros.after_change()
         if numbers.data.shape == before.shape:
             changed = np.nonzero(numbers.data != before)
@@ -181,16 +181,23 @@ class Matrix(Storage):
 
         self.become(self.rearranged(resized))
 
+    def canonical(self) -> "Matrix":
+        """Sort the entries and add up duplicates. As in SciPy, the matrix then stays so."""
+        if self.format not in ("coo", *COMPRESSED) or self.structure.has_canonical_format:
+            return self
+        structure = self.structure.copy()
+        structure.sum_duplicates()
+        result = self.summed(structure, *self.entries(), self.zeros)
+        if not local.state.lazy:  # what a region records has no value outside it
+            self.become(result)
+        return result
+
     def sum_duplicates(self) -> None:
-        if self.format in ("coo", *COMPRESSED) and not self.structure.has_canonical_format:
-            structure = self.structure.copy()
-            structure.sum_duplicates()
-            self.become(self.summed(structure, *self.entries(), self.zeros))
+        self.become(self.canonical())
 
     def _deduped_data(self) -> Any:
         """SciPy's norm asks for this, and does not mind zeros."""
-        self.sum_duplicates()
-        return self.entries()[2]
+        return self.canonical().entries()[2]
 
     def sort_indices(self) -> None:
         if not self.structure.has_sorted_indices:
@@ -208,8 +215,7 @@ class Matrix(Storage):
         if self.dtype == dtype:
             return self._moved("copy") if copy else self
         converted = self.mapped(lambda x: x.astype(dtype, casting=casting), is_linear=True)
-        converted.sum_duplicates()
-        return converted
+        return converted.canonical()
 
     def asfptype(self) -> Any:
         return self.astype(np.promote_types(self.dtype, np.float32), copy=False)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 from weakref import finalize
 
@@ -21,9 +22,20 @@ from lazyad.graph.nodes import Node, leaf
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import call
 from lazyad.ops.declare import primitive
+from lazyad.ops.gradient_free import map_arrays
 from lazyad.scipy.cores import as_node, is_compiling, summed_at
 
 _keeps_kernels = ContextVar("keeps_kernels", default=False)
+
+
+def counting(first: int, shape: Shape) -> Any:
+    """Number the elements of an array, in the narrowest integers that SciPy indexes with."""
+    stop = first + prod(shape)
+    return np.arange(first, stop, dtype=_index_type(stop)).reshape(shape)
+
+
+def _index_type(largest: int) -> Any:
+    return np.int32 if largest < 2**31 else np.int64
 
 
 def with_data(matrix: Any, data: Any) -> Any:
@@ -42,7 +54,7 @@ def coordinates(structure: Any) -> tuple[Any, ...]:
         major = np.repeat(np.arange(len(counts), dtype=structure.indices.dtype), counts)
         pair = major, structure.indices
         return (*(pair if structure.format == "csr" else pair[::-1]), None)
-    places = np.arange(1, structure.data.size + 1).reshape(structure.data.shape)
+    places = counting(1, structure.data.shape)
     entries = with_data(structure, places * (structure.data != 0)).tocoo()
     is_stored = entries.data != 0
     return entries.row[is_stored], entries.col[is_stored], entries.data[is_stored] - 1
@@ -52,7 +64,11 @@ class Pattern:
     """Where the entries of a matrix lie, in one of SciPy's formats. It never changes."""
 
     def __init__(self, structure: Any) -> None:
-        self.structure, self.shape = structure.copy(), structure.shape
+        self.structure, self.shape = copy.copy(structure), structure.shape
+        dtype, own = _index_type(max(structure.data.size, *self.shape)), vars(self.structure)
+        own["data"] = structure.data.copy()
+        for name in own.keys() & {"indices", "indptr", "offsets", "coords"}:
+            own[name] = map_arrays(lambda index: index.astype(dtype), own[name])
         #: A weak reference to the solver that was last made for this pattern.
         self.last_system: Any = None
 
@@ -95,7 +111,7 @@ def snapshot(owner: Any, structure: Any, values: Any) -> Operand:
     if pattern is None or not (
         (pattern.shape, type(pattern.structure)) == (structure.shape, type(structure))
         and pattern.structure.data.shape == structure.data.shape
-        and all(map(same_bits, _index_arrays(pattern.structure), _index_arrays(structure)))
+        and all(map(np.array_equal, _index_arrays(pattern.structure), _index_arrays(structure)))
     ):
         pattern = Pattern(structure)
     if isinstance(values, ArrayNode):

@@ -7,6 +7,7 @@ value: an entry that happens to be zero is kept, since its derivative need not b
 """
 
 from array import array
+from bisect import bisect
 from collections.abc import Callable
 from enum import Enum
 from typing import Any, Self
@@ -19,7 +20,7 @@ from lazyad.graph.handles import ArrayNode
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import unsupported
 from lazyad.scipy.cores import as_node, summed_at
-from lazyad.scipy.sparse.products import Operand, coordinates, snapshot, with_data
+from lazyad.scipy.sparse.products import Operand, coordinates, counting, snapshot, with_data
 
 #: The formats that are filled an entry at a time, and have no array of values.
 INCREMENTAL = "lil", "dok"
@@ -51,7 +52,7 @@ class Pool:
         piece = piece.reshape(-1) if piece.ndim > 1 else piece
         self._pieces.append(as_node(piece) if isinstance(piece, ArrayNode) else np.array(piece))
         self._starts.append(first + values.size)
-        return np.arange(first, first + values.size).reshape(values.shape)
+        return counting(first, values.shape)
 
     def add_nonzero(self, values: Any) -> Any:
         """Like `add`, but a constant zero gets the number 0, so that SciPy can drop it."""
@@ -59,10 +60,11 @@ class Pool:
         return numbers if isinstance(values, ArrayNode) else numbers * (values != 0)
 
     def take(self, numbers: Any) -> Any:
-        numbers = np.asarray(numbers, np.intp)
+        numbers = np.asarray(numbers)
+        numbers = numbers if numbers.dtype.kind == "i" else numbers.astype(np.intp)
         if not numbers.size:
             return np.zeros(numbers.shape, self.dtype)
-        ends = np.searchsorted(self._starts, (numbers.min(), numbers.max()), "right") - 1
+        ends = [bisect(self._starts, int(end)) - 1 for end in (numbers.min(), numbers.max())]
         if ends[0] == ends[1] and self._pieces[ends[0]].ndim:
             return self._pieces[ends[0]][numbers - self._starts[ends[0]]]
         if not numbers.ndim:
@@ -95,8 +97,7 @@ def _with_numbers(structure: Any, numbers: Any) -> Any:
 
 
 def _counted(structure: Any) -> Any:
-    size = structure.data.size
-    return _with_numbers(structure, np.arange(1, size + 1).reshape(structure.data.shape))
+    return _with_numbers(structure, counting(1, structure.data.shape))
 
 
 def _numbers_at(structure: Any, rows: Any, columns: Any) -> Any:
