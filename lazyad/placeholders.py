@@ -12,13 +12,13 @@ from lazyad.errors import EmptyNodeError, located
 from lazyad.extending import stop_gradient
 from lazyad.graph.arrays import as_numeric, type_name
 from lazyad.graph.devices import OnDevice, device_of
-from lazyad.graph.handles import ArrayNode, wrap
+from lazyad.graph.handles import ArrayNode, as_operand, wrap
 from lazyad.graph.ledger import VARIABLES, Source, ledger, placeholder_sources
-from lazyad.graph.nodes import Node, Open, ancestors, empty_leaf
-from lazyad.graph.open_shapes import TRIAL_SIZES, as_operand
+from lazyad.graph.nodes import Annotation, Node, Open, ancestors, empty_leaf
+from lazyad.graph.open_shapes import TRIAL_SIZES
 from lazyad.graph.random_leaves import draw_again
-from lazyad.graph.recomputing import as_recorded
 from lazyad.graph.record import apply
+from lazyad.graph.rewriting import rewrite
 from lazyad.graph.sweep import IDENTITY
 from lazyad.graph.transfers import moved
 from lazyad.graph.trees import flatten, tree_map, unflatten
@@ -103,18 +103,17 @@ def _run(roots: Sequence[Node], holes: Sequence[Node], feeds: Sequence[Any]) -> 
         found[hole] = apply(IDENTITY, (moved(feed, device),))
         if isinstance(found[hole], ArrayNode):
             found[hole].node.active |= hole.active
-    for node in order:
-        if node.inputs and any(parent in found for parent in node.inputs):
-            operands = [found[p] if p in found else as_operand(p) for p in node.inputs]
-            try:
-                with as_recorded(node):
-                    found[node] = _expanded(node, operands)
-            except (ValueError, IndexError) as error:
-                where = f", recorded at {node.location}" if node.location else ""
-                shapes = (f"{_described(h)}, fed {x.shape}" for h, x in zip(holes, feeds))
-                error.add_note(f"in {node.operator.name}{where}\nwith {'; '.join(shapes)}")
-                raise
-    results = [found[root] if root in found else wrap(root) for root in roots]
+
+    def step(node: Node, operands: Sequence[Any]) -> Any:
+        try:
+            return _expanded(node, operands)
+        except (ValueError, IndexError) as error:
+            where = f", recorded at {node.location}" if node.location else ""
+            shapes = (f"{_described(h)}, fed {x.shape}" for h, x in zip(holes, feeds))
+            error.add_note(f"in {node.operator.name}{where}\nwith {'; '.join(shapes)}")
+            raise
+
+    results = rewrite(roots, found, step, as_operand)
     return list(tree_map(lambda result: stop_gradient(wrap(node_of(result))), results))
 
 
@@ -135,6 +134,10 @@ class _Evaluator:
         self.compiled = jit(evaluate)
 
 
+#: What calls of `evaluate` have compiled, by the serial numbers of their nodes.
+evaluators = Annotation[dict[tuple[int, ...], _Evaluator]]("evaluators")
+
+
 def _alive(references: Sequence[Callable[[], Any]]) -> list[Node]:
     return [reference() for reference in references]
 
@@ -153,10 +156,10 @@ def evaluate(nodes: Any, feeds: Mapping[Any, Any] | None = None) -> Any:
     if not roots:
         return nodes
     newest, serials = max(roots, key=lambda root: root.serial), tuple(root.serial for root in roots)
-    newest.evaluators = newest.evaluators or {}
-    if serials not in newest.evaluators:
-        newest.evaluators[serials] = _Evaluator(roots)
-    evaluator = newest.evaluators[serials]
+    evaluators.set(newest, known := evaluators.get(newest) or {})
+    if serials not in known:
+        known[serials] = _Evaluator(roots)
+    evaluator = known[serials]
     arrays = [_checked_feed(hole, given) for hole in _alive(evaluator.holes)]
     draw_again(roots)
     values = iter(evaluator.compiled(arrays, evaluator.generators))

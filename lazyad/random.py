@@ -12,9 +12,7 @@ import numpy as np
 
 from lazyad.graph.devices import device_of
 from lazyad.graph.handles import ArrayNode, wrap
-from lazyad.graph.operators import Broadcasted
 from lazyad.graph.random_leaves import Draw, default_generator, drawn_leaf
-from lazyad.graph.record import apply
 from lazyad.graph.transfers import moved
 from lazyad.library import public
 from lazyad.ops.selection import as_operand
@@ -120,7 +118,7 @@ def bernoulli(p: Any = 0.5, size: Any = None, *, rng: Any = None) -> Any:
 
 @public
 def gamma(shape: Any, scale: Any = 1.0, size: Any = None, *, rng: Any = None) -> Any:
-    """Draw from a gamma distribution. A gradient in `shape` raises MissingRuleError."""
+    """Draw from a gamma distribution. The gradient in `shape` is that of its quantile."""
     shape, scale = _checked("shape", shape), _checked("scale", scale)
     if not isinstance(shape, ArrayNode):
         method = _method("standard_gamma", shape=np.array(shape))
@@ -129,7 +127,7 @@ def gamma(shape: Any, scale: Any = 1.0, size: Any = None, *, rng: Any = None) ->
     from scipy.special import _ufuncs
 
     quantile = _noise(_method("random"), size, rng, None, shape, scale)
-    return scale * apply(Broadcasted(_ufuncs.gammaincinv), (shape, quantile))
+    return scale * _ufuncs.gammaincinv(shape, quantile)
 
 
 def standard_gamma(shape: Any, size: Any = None, *, rng: Any = None) -> Any:

@@ -11,6 +11,7 @@ from test_ops import CASES, assert_same, prepare
 
 import lazyad as la
 from lazyad.graph.trees import flatten
+from lazyad.placeholders import evaluators
 
 rng = np.random.default_rng(0)
 
@@ -34,7 +35,7 @@ def test_several_outputs_and_feeds_at_any_size():
         found = la.evaluate({"both": (loss, hidden), "grad": by_w}, {x: a, labels: list(b)})
         assert_same(found["both"], network(a, w.value, b), 1e-12)
         assert_allclose(found["grad"], la.grad(lambda *xs: network(*xs)[0], 1)(a, w.value, b))
-    (evaluator,) = by_w.node.evaluators.values()
+    (evaluator,) = evaluators.get(by_w.node).values()
     assert len(versions(evaluator.compiled)) == 2 and w.grad is None
 
 

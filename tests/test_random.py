@@ -56,10 +56,10 @@ def test_gradients_reach_the_parameters(name):
     la.check_grads(lambda *params: getattr(random, name)(*params, (3, 2), rng=0), CALLS[name])
 
 
-def test_gammas_scale_has_a_gradient_and_its_shape_refuses():
+def test_gammas_gradients_reach_its_scale_and_its_shape():
     la.check_grads(lambda scale: random.gamma(2.0, scale, 3, rng=0), (1.5,))
-    with pytest.raises(la.MissingRuleError):
-        np.sum(random.gamma(la.Variable(2.0), size=3)).backward()
+    slope = la.grad(lambda shape: np.mean(random.gamma(shape, 3.0, 5000, rng=0)))(2.0)
+    assert slope == pytest.approx(3, rel=0.03)  # the mean is shape * scale
     shape = la.constant(2.0)
     mean = np.mean(random.gamma(shape, 3.0, 20_000, rng=0))
     shape.value = 5.0

@@ -1,4 +1,9 @@
-"""Keeping cached outputs fresh."""
+"""Keeping cached outputs fresh.
+
+A node is stale if a leaf that it depends on has changed since it was last checked, which the
+ledger tells without a walk. A fresh node may still lack its output, because that was freed as dead
+or donated to a write. `restore` then computes it again, so only a node with inputs may lose it.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -32,24 +37,25 @@ class Recipe(NamedTuple):
         return cls(node.operator, node.params, node.shape, node.dtype, node.location, node.device)
 
 
-def forward_of(node: Node | Recipe) -> Any:
+def forward_of(node: Node | Recipe, parents: Sequence[Node] = ()) -> Any:
     """Return the function that computes a node, on its device."""
-    forward = (
-        node.operator.forward if node.device is None else partial(node.device.run, node.operator)
-    )
-    return checked(node, forward) if ledger.takes_detours and local.state.debugs else forward
+    operator = node.operator
+    forward = operator.forward
+    if node.device is not None and operator.family != "call":  # each of its calls has a device
+        forward = partial(node.device.run, operator)
+    if local.state.debugs:
+        return checked(node, getattr(node, "inputs", parents), forward)
+    return forward
 
 
-def _to_change(node: Node | Recipe, base: Any) -> Any:
-    if node.device is None:
-        return array(base)
-    return OnDevice(node.device, node.device.place(base, copy=True))
+def _to_change(device: Any, base: Any) -> Any:
+    return array(base) if device is None else OnDevice(device, device.place(base, copy=True))
 
 
-def evaluate(node: Node | Recipe, values: Sequence[Any]) -> Any:
-    """Apply a node's operator to `values`, which stay as they are."""
-    if node.operator.in_place:
-        values = [_to_change(node, values[0]), *values[1:]]
+def evaluate(node: Node | Recipe, values: Sequence[Any], *, is_donated: bool = False) -> Any:
+    """Apply a node's operator to `values`. They stay as they are, but for a donated first one."""
+    if node.operator.in_place and not is_donated:
+        values = [_to_change(node.device, values[0]), *values[1:]]
     return checked_output(node, forward_of(node)(*values, **node.params))
 
 
@@ -65,31 +71,35 @@ def checked_output(node: Any, output: Any) -> Any:
     return output
 
 
-def run_partial(node: Node, values: list[Any]) -> Any:
+def run_partial(
+    forward: Any, in_place: bool, base: Node, device: Any, values: list[Any], params: Any
+) -> Any:
     """Read or write part of a buffer, at the cost of that part."""
-    forward, base = forward_of(node), node.inputs[0]
-    if not node.operator.in_place:
-        output = forward(*values, **node.params)
+    if not in_place:
+        output = forward(*values, **params)
         return (
             copied(output) if base.is_donatable and type(output) in (ndarray, OnDevice) else output
         )
-    # A constant cannot be computed again, so it gives up its buffer only to another constant.
-    if not (
-        base.is_donatable and (base.sources or not node.sources) and base.device is node.device
-    ):
+    if not (base.is_donatable and base.device is device):
         base.is_donatable = False
-        return forward(_to_change(node, values[0]), *values[1:], **node.params)
-    output = forward(*values, **node.params)
+        return forward(_to_change(device, values[0]), *values[1:], **params)
+    output = forward(*values, **params)
     base.output = None
     return output
 
 
 def _compute(node: Node) -> None:
-    if node.operator is None:
+    operator = node.operator
+    if operator is None:
         raise _empty(node)
     values = [parent.output for parent in node.inputs]
-    if node.operator.partial:
-        node.output = checked_output(node, run_partial(node, values))
+    if operator.partial:
+        base = node.inputs[0]
+        base.is_donatable &= bool(base.inputs)
+        output = run_partial(
+            forward_of(node), operator.in_place, base, node.device, values, node.params
+        )
+        node.output = checked_output(node, output)
     else:
         node.output = evaluate(node, values)
 
@@ -104,8 +114,11 @@ def _empty(leaf: Node) -> EmptyNodeError:
 
 
 def restore(node: Node) -> None:
-    """Rebuild a cache whose buffer a later write took over."""
+    """Rebuild a cache that was freed, or whose buffer a later write took over."""
     for lost in ancestors([node], lambda parent: parent.output is None):
+        for parent in lost.inputs:
+            if parent.output is None:  # a write has just taken it again
+                restore(parent)
         _compute(lost)
 
 
@@ -183,6 +196,8 @@ class Run:
 
 def cached_output(node: Node) -> Any:
     """Return the output as of the latest computation, however stale that is by now."""
+    if node.sources & ledger.guarded:
+        guards.note_use([node])
     run = max(node.runs, key=lambda run: run.moment, default=None)
     if run is not None and run.moment > max(node.computed, node.checked):
         return _output_in(run, node)

@@ -1,25 +1,68 @@
-"""Pausing Python's collector of cycles while a graph is built."""
+"""Sparing Python's collector of cycles the work of scanning graphs, which hold no garbage."""
 
 import gc
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+from lazyad.graph.ledger import tick
+
 P = ParamSpec("P")
 Result = TypeVar("Result")
 
+# The objects that the collector counts for one node.
+_PER_NODE = 5
+_NEVER = 1 << 30
+
+
+class _Thresholds:
+    #: Some call, in any thread, has changed them and will put them back.
+    are_changed = False
+
+
+_thresholds = _Thresholds()
+
 
 def without_collection(function: Callable[P, Result]) -> Callable[P, Result]:
-    """A long trace makes millions of objects and no garbage; scanning them doubles the time."""
+    """Pause the collector around lazyad's own code, which makes no cycles."""
 
     @wraps(function)
     def paused(*args: P.args, **kwargs: P.kwargs) -> Result:
         if not gc.isenabled():
             return function(*args, **kwargs)
-        gc.disable()
         try:
+            gc.disable()
             return function(*args, **kwargs)
         finally:
             gc.enable()
 
     return paused
+
+
+def with_young_collections(
+    function: Callable[P, Result], *, learns: bool = False
+) -> Callable[P, Result]:
+    """Put off full collections around the user's code, whose new garbage is still collected.
+
+    One that `learns` also puts off the others until there are more new objects than the last
+    call's graph had. Garbage is then bounded by the size of the graph.
+    """
+    allowance = 0
+
+    @wraps(function)
+    def sparing(*args: P.args, **kwargs: P.kwargs) -> Result:
+        nonlocal allowance
+        before = gc.get_threshold()
+        if _thresholds.are_changed or not before[0] or before[2] == _NEVER:
+            return function(*args, **kwargs)
+        started = tick()
+        try:
+            _thresholds.are_changed = True
+            gc.set_threshold(min(before[0] + allowance, _NEVER), before[1], _NEVER)
+            return function(*args, **kwargs)
+        finally:
+            _thresholds.are_changed = False
+            gc.set_threshold(*before)
+            allowance = learns * _PER_NODE * (tick() - started)
+
+    return sparing

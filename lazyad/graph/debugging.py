@@ -8,7 +8,6 @@ import numpy as np
 
 from lazyad.errors import NonFiniteError, located
 from lazyad.graph.devices import on_host
-from lazyad.graph.ledger import ledger
 from lazyad.graph.state import modes
 
 _WHOLE = np.dtype(int)
@@ -21,7 +20,6 @@ def _in_plain_numpy(kind: str, flag: int) -> None:
 @contextmanager
 def debug_nans() -> Iterator[None]:
     """Raise NonFiniteError at the first NaN or inf, forward or backward. Nothing is compiled."""
-    ledger.takes_detours = True
     with (
         modes(debugs=True),
         np.errstate(call=_in_plain_numpy, divide="call", over="call", invalid="call"),
@@ -42,17 +40,16 @@ def _first_fault(value: Any, *, allows_inf: bool = False) -> str | None:
     return "inf" if not allows_inf and _has(np.isinf, value) else None
 
 
-def _is_inf_on_purpose(node: Any, values: Sequence[Any]) -> bool:
+def _is_inf_on_purpose(parents: Sequence[Any], values: Sequence[Any]) -> bool:
     """A literal inf, as in a mask, is let through, and so is whatever it has reached."""
-    parents = getattr(node, "inputs", ())
     return any((p.inputs or not p.shape) and _has(np.isinf, x) for p, x in zip(parents, values))
 
 
-def checked(node: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+def checked(node: Any, parents: Sequence[Any], forward: Callable[..., Any]) -> Callable[..., Any]:
     def run(*values: Any, **params: Any) -> Any:
         with np.errstate(all="ignore"):
             output = forward(*values, **params)
-        if fault := _first_fault(output, allows_inf=_is_inf_on_purpose(node, values)):
+        if fault := _first_fault(output, allows_inf=_is_inf_on_purpose(parents, values)):
             given = next((k for k, x in enumerate(values) if _first_fault(x) == fault), None)
             how = "gave" if given is None else f"was given, in argument {given},"
             remedy = "Keep its arguments in its domain, with np.clip or np.where before the call."

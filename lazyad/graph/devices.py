@@ -6,7 +6,6 @@ from typing import Any
 from numpy import ndarray
 
 from lazyad.errors import ConversionError, DeviceError, UnsupportedError, located
-from lazyad.graph.ledger import ledger
 
 
 class _Seen:
@@ -65,7 +64,7 @@ class OnDevice:
         self.shape, self.dtype = tuple(array.shape), device.dtype_of(array)
         #: NumPy would give a scalar here, where a device has only 0-d arrays.
         self.is_scalar = is_scalar and not self.shape
-        devices_seen.any = ledger.takes_detours = True
+        devices_seen.any = True
 
     def copy(self) -> "OnDevice":
         return OnDevice(self.device, self.device.place(self, copy=True), is_scalar=self.is_scalar)

@@ -7,6 +7,10 @@ from numpy._core.umath import _extobj_contextvar
 
 #: Returns an object that is replaced whenever the settings change; np.geterr is too slow to poll.
 current_settings = _extobj_contextvar.get
+set_settings = _extobj_contextvar.set
+with np.errstate(all="ignore"):
+    #: The settings under which rules run: they may meet 0/0 in a branch that is then discarded.
+    IGNORING = current_settings()
 
 _known: tuple[Any, bool] = (None, False)
 

@@ -1,6 +1,7 @@
 """The arrays that users hold. Each points at a node, and a write points it at a newer one."""
 
 from collections.abc import Callable
+from operator import getitem
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
@@ -8,9 +9,10 @@ import numpy as np
 from numpy import ndarray
 
 from lazyad.errors import EmptyNodeError, GradientMismatchError, UnsupportedError, located
-from lazyad.graph.arrays import AbstractNode, Shape, as_numeric, detached, type_name
+from lazyad.graph.arrays import PYTHON_NUMBERS, AbstractNode, Shape, as_numeric, detached, type_name
 from lazyad.graph.cache import cached_output, refresh
 from lazyad.graph.devices import OnDevice, on_host
+from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node, ancestors, leaf, number_type
 
 
@@ -131,6 +133,10 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
         node.grad = node.grad_var = self.held_gradient = None
 
     def __reduce__(self) -> Any:
+        node = self.node
+        if node.computed and not node.sources & ledger.live and node.device is None:
+            # It is a constant, such as what a transform has left behind, and loads as its value.
+            return getitem, ([detached(cached_output(node))], 0)
         raise UnsupportedError(located("only a leaf can be pickled", "Store its .value instead."))
 
 
@@ -225,9 +231,16 @@ def extends(target: type) -> Callable[[type], None]:
 
 def wrap(node: Node) -> Any:
     """Return a new array that points at `node`."""
+    if node.is_donatable and not node.inputs:
+        node.is_donatable = False  # a write through one array could not give it back to the other
     handle = CachedNode() if node.shape else NUMBER_CLASSES.get(number_type(node), CachedNode)()
     handle.node, handle.layout = node, None
     return handle
+
+
+def as_operand(node: Node) -> Any:
+    """Return what a recorded call was given: a Python number keeps its weak type."""
+    return node.output if not node.sources and type(node.output) in PYTHON_NUMBERS else wrap(node)
 
 
 def is_scalar(node: Node) -> bool:

@@ -8,6 +8,8 @@ import heapq
 import itertools
 import os
 import threading
+from collections.abc import Callable
+from typing import Any
 
 #: The derivative level of `backward`; a transform's level is its own bit.
 VARIABLES = 1
@@ -26,9 +28,9 @@ class Ledger:
         "guarded",
         "in_use",
         "last_change",
+        "levels",
         "live",
         "lock",
-        "takes_detours",
     )
 
     def __init__(self) -> None:
@@ -41,8 +43,8 @@ class Ledger:
         self.live = -1
         #: Leaves on which a Python read outside any scope is in force.
         self.guarded = 0
-        #: A device, or debug_nans, has been used, so calls cannot take the shortest path.
-        self.takes_detours = False
+        #: The bits that stand for a call of a transform or for a placeholder, and not for a leaf.
+        self.levels = 0
 
     def note_change(self, bit: int) -> int:
         """Call this while holding the lock."""
@@ -67,7 +69,16 @@ class SourceSet:
         self.bits = 0
 
 
-ledger = Ledger()
+class ForwardLevels(SourceSet):
+    """The calls of `jvp` that are running. transforms/forward.py owns them."""
+
+    __slots__ = ("advance",)
+
+    #: Is shown each new node that depends on one of them.
+    advance: Callable[[Any], None]
+
+
+ledger, forward_levels = Ledger(), ForwardLevels()
 placeholder_sources, random_sources = SourceSet(), SourceSet()
 _free_bits: list[int] = []
 _new_positions = itertools.count(2)
@@ -89,6 +100,7 @@ class Source:
             self.bit = heapq.heappop(_free_bits) if _free_bits else 1 << next(_new_positions)
             ledger.in_use += 1
             ledger.live |= self.bit
+            ledger.levels = ledger.levels & ~self.bit if may_share else ledger.levels | self.bit
 
     def close(self) -> None:
         """Mark a transform as returned: what outlives it is a constant."""
@@ -96,9 +108,10 @@ class Source:
             ledger.live &= ~self.bit
 
     def __del__(self) -> None:
-        if self.bit != _SHARED_BIT:
+        if getattr(self, "bit", _SHARED_BIT) != _SHARED_BIT:  # Ctrl-C may have cut __init__ short
             with ledger.lock:
                 ledger.in_use -= 1
                 placeholder_sources.bits &= ~self.bit
                 random_sources.bits &= ~self.bit
+                forward_levels.bits &= ~self.bit
                 heapq.heappush(_free_bits, self.bit)

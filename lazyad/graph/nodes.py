@@ -1,9 +1,15 @@
-"""The records that a graph is made of. What a record refers to never changes."""
+"""The records that a graph is made of.
+
+A node is a call: an operator, its input nodes and its settings, with a cache of its output. Its
+serial number is later than its inputs', so sorting by that gives program order. What a node stands
+for never changes, but it may forget how it was computed once nothing can ask: see `make_leaf`.
+A feature that has to remember something about a node declares an `Annotation` in its own module.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -15,10 +21,11 @@ from lazyad.graph.ledger import Source, tick
 
 NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
 by_serial = attrgetter("serial")
+Value = TypeVar("Value")
 
 
 class Open:
-    """What is known of a node that has no shape until a placeholder is fed (see symbols.py)."""
+    """What is known of a node that has no shape until a placeholder is fed (open_shapes.py)."""
 
     def __init__(self, expand: Any, trials: tuple["Node", ...]) -> None:
         self.expand, self.trials = expand, trials
@@ -59,7 +66,7 @@ class Node(AbstractNode):
     params: Mapping[str, Any]
     #: Checks that must pass before this node is computed.
     guards: tuple["Node", ...]
-    #: The cache. None if never computed, dropped by a checkpoint, or taken over by a later write.
+    #: The cache. None if never computed, freed as dead, or donated to a later write.
     output: Any
     #: None until known. A node with several outputs has a list of each.
     shape: Any
@@ -90,16 +97,8 @@ class Node(AbstractNode):
     is_guard = False
     is_placeholder = False
     open: Open | None = None
-    #: What calls of `evaluate` have compiled.
-    evaluators: Any = None
-    #: For a random leaf, how it is drawn; for a root that has been replayed, its random leaves.
+    #: For a random leaf, how it is drawn.
     draw: Any = None
-    latest_guard: Any = None
-    random_leaves: list["Node"] | None = None
-    #: For the result of a softmax: its input and its axis.
-    softmax_of: Any = None
-    #: It was recorded under `checkpoint`, so its cache is dropped whenever it has been used.
-    is_transient = False
     #: For a constant: what is computed from it stays a node even outside a scope.
     keeps_node = False
     #: What repeated calls of `forward` and `backward` on this node have prepared.
@@ -110,6 +109,21 @@ class Node(AbstractNode):
 
     def __repr__(self) -> str:
         return f"Node({self.operator or 'leaf'}, {len(self.inputs)} arguments)"
+
+
+class Annotation(Generic[Value]):
+    """A value that one feature keeps for some nodes. It lives exactly as long as its node."""
+
+    __slots__ = ("_key",)
+
+    def __init__(self, name: str) -> None:
+        self._key = f"annotation {name}"
+
+    def get(self, node: Node) -> Value | None:
+        return getattr(node, self._key, None)
+
+    def set(self, node: Node, value: Value | None) -> None:
+        setattr(node, self._key, value)
 
 
 def describe(output: Any) -> tuple[Any, Any]:
@@ -167,12 +181,36 @@ def empty_leaf(shape: Any, dtype: Any, source: Source | None) -> Node:
     return node
 
 
-def ancestors(roots: Iterable[Node], enter: Callable[[Node], object] | None = None) -> list[Node]:
+def outline_of(call: Any, inputs: Iterable[Any] | None = None) -> Node:
+    """Copy a call with only the forms of its inputs, so that the copy keeps no graph alive."""
+
+    def form(like: Any) -> Node:
+        node = empty_leaf(like.shape, like.dtype, None)
+        node.device = like.device
+        return node
+
+    node = form(call)
+    node.operator, node.params, node.location = call.operator, call.params, call.location
+    node.inputs = tuple(map(form, call.inputs if inputs is None else inputs))
+    return node
+
+
+def make_leaf(node: Node) -> None:
+    """Let a node that holds its output forget the call that gave it, and so free its ancestors."""
+    node.operator, node.inputs, node.params, node.guards = None, (), NO_PARAMS, ()
+
+
+def ancestors(
+    roots: Iterable[Node],
+    enter: Callable[[Node], object] | None = None,
+    *,
+    with_guards: bool = True,
+) -> list[Node]:
     """List the roots and what they depend on, in program order, as far as `enter` allows."""
     seen = set(roots)
     found = list(seen)
     for node in found:
-        for parent in node.inputs + node.guards:
+        for parent in node.inputs + node.guards if with_guards else node.inputs:
             if parent not in seen:
                 seen.add(parent)
                 if enter is None or enter(parent):

@@ -1,7 +1,7 @@
 """Calls that cannot be taken apart until a placeholder is fed, and so are recorded whole.
 
-Such a node has no shape of its own. It has a twin for each of two trial sizes, recorded lazily, and
-an axis on which the twins differ is open.
+Such a node has no shape of its own. It has a *trial* for each of two made-up sizes, recorded
+lazily, and an axis on which the trials differ is open.
 """
 
 import warnings
@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from lazyad.errors import EmptyNodeError, UnsupportedError, located, user_location
-from lazyad.graph.arrays import PYTHON_NUMBERS
-from lazyad.graph.handles import ArrayNode, CachedNode, attach, wrap
+from lazyad.graph.handles import ArrayNode, CachedNode, as_operand, attach
 from lazyad.graph.nodes import Node, Open, empty_leaf, leaf
 from lazyad.graph.operators import Operator
 from lazyad.graph.state import Scope, local, modes
@@ -25,20 +24,15 @@ TRIAL_SIZES = 120, 240
 _LARGEST_MADE_UP = 1 << 20
 
 
-def as_operand(node: Node) -> Any:
-    """Return what a recorded call was given: a Python number keeps its weak type."""
-    return node.output if not node.sources and type(node.output) in PYTHON_NUMBERS else wrap(node)
-
-
 def _tried(expand: Callable[..., Any], inputs: Sequence[Node], trial: int) -> Any:
-    """Return what a call gives on one trial's twins, or None if that cannot be told yet."""
+    """Return what a call gives on the trials of one size, or None if that cannot be told yet."""
     if any(node.open and not node.open.trials for node in inputs):
         return None
-    twins = [node.open.trials[trial] if node.open else node for node in inputs]
+    nodes = [node.open.trials[trial] if node.open else node for node in inputs]
     guesses = local.state.guesses
     try:
         with modes(lazy=True, is_trial=True), np.errstate(all="ignore"):
-            return expand(*map(as_operand, twins))
+            return expand(*map(as_operand, nodes))
     except EmptyNodeError:
         return None
     except Exception:
@@ -51,10 +45,10 @@ def _tried(expand: Callable[..., Any], inputs: Sequence[Node], trial: int) -> An
 
 def _outline(expand: Callable[..., Any], inputs: Sequence[Node]) -> Any:
     """Run a call that needs values on made-up ones, only to see how many results it has."""
-    twins = [node.open.trials[0] if node.open and node.open.trials else node for node in inputs]
-    if any(twin.shape is None or prod(twin.shape) > _LARGEST_MADE_UP for twin in twins):
+    nodes = [node.open.trials[0] if node.open and node.open.trials else node for node in inputs]
+    if any(x.shape is None or prod(x.shape) > _LARGEST_MADE_UP for x in nodes):
         return None
-    made_up = [x if x.computed else leaf(np.ones(x.shape, x.dtype)) for x in twins]
+    made_up = [x if x.computed else leaf(np.ones(x.shape, x.dtype)) for x in nodes]
     with suppress(Exception), warnings.catch_warnings(action="ignore"), modes(scope=Scope()):
         return expand(*map(as_operand, made_up))
     return None
@@ -71,19 +65,21 @@ def record_whole(
     trials = trials if all(trial is not None for trial in trials) else []
     first = trials[0] if trials else _outline(expand, inputs)
     if not isinstance(first, tuple | list):
-        return open_node(operator, Open(expand, _twins(trials)), inputs, params)
+        return open_node(operator, Open(expand, _trial_nodes(trials)), inputs, params)
     if any(len(trial) != len(first) for trial in trials):
         cause = f"how many results {operator.name} has depends on an open size"
         raise UnsupportedError(located(cause, "Give the placeholder that size."))
     joined = open_node(operator, Open(expand, ()), inputs, params).node
-    calls = [Open(itemgetter(k), _twins([trial[k] for trial in trials])) for k in range(len(first))]
+    calls = [
+        Open(itemgetter(k), _trial_nodes([trial[k] for trial in trials])) for k in range(len(first))
+    ]
     parts = [open_node(operator, call, [joined], params) for call in calls]
     return getattr(type(first), "_make", type(first))(parts)
 
 
-def _twins(results: Sequence[Any]) -> tuple[Node, ...]:
-    twins = tuple(x.node if isinstance(x, ArrayNode) else leaf(x) for x in results)
-    return twins if all(type(twin.shape) is tuple for twin in twins) else ()
+def _trial_nodes(results: Sequence[Any]) -> tuple[Node, ...]:
+    nodes = tuple(x.node if isinstance(x, ArrayNode) else leaf(x) for x in results)
+    return nodes if all(type(x.shape) is tuple for x in nodes) else ()
 
 
 def open_node(

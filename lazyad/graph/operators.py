@@ -1,8 +1,6 @@
 """Operators: a function, a trait that says how it is applied, and its gradient rules."""
 
 from collections.abc import Callable, Container, Hashable, Sequence
-from functools import cached_property
-from types import FunctionType
 from typing import Any, Self, cast
 from weakref import WeakValueDictionary
 
@@ -81,27 +79,12 @@ class Operator:
             operator = _instances.setdefault(key, operator)
         return cast(Self, operator)
 
-    @cached_property
-    def plain_rules(self) -> Sequence[Rule | None]:
-        """Its own rules, with each function that has a quicker `plain` version replaced by that."""
-        return [rule and _with_plain_functions(rule) for rule in self.rules]
-
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", None) or repr(self.function)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name})"
-
-
-def _with_plain_functions(rule: Any) -> Any:
-    names = rule.__globals__
-    plain = {n: names[n].plain for n in rule.__code__.co_names if hasattr(names.get(n), "plain")}
-    if not plain:
-        return rule
-    copy = FunctionType(rule.__code__, names | plain, None, rule.__defaults__, rule.__closure__)
-    copy.__kwdefaults__ = rule.__kwdefaults__
-    return copy
 
 
 class Method(Operator):

@@ -1,13 +1,12 @@
-"""Inside a transform, a large cache is dropped once neither the user nor a rule can want it.
+"""Freeing dead caches inside a transform, whose graph nobody will look into.
 
-Its memory then serves the next result, which is quicker than touching new pages.
+A cache is dead once the user holds no array for it and no rule will read it, which each operator
+declares in `reads`. Its memory then serves the next result, which is quicker than touching new
+pages. Freeing is never a matter of correctness: whoever wants the output after all restores it.
 """
 
-import dis
-from functools import cache
-from itertools import pairwise, repeat
+from collections.abc import Container
 from math import prod
-from typing import Any
 
 from numpy import ndarray
 
@@ -17,63 +16,66 @@ from lazyad.graph.ledger import VARIABLES
 from lazyad.graph.nodes import Node
 from lazyad.graph.state import Scope
 
-#: In elements.
-LARGE = 1 << 14
+#: In elements. A smaller array takes little more room than its node.
+LARGE = 1 << 7
+# Watching takes time, so it starts once such an array for each node so far would add up to this.
+_BUDGET, _HEAD_START = 1 << 19, 32
 _MOST_WATCHED = 16
+_ALL = [range(1 << 62)]
 
 
-@cache
-def _parameters_read(code: Any) -> list[bool]:
-    """Tell, for each positional parameter and then for `*args`, whether the code uses its value."""
-    names = set(code.co_cellvars)
-    for instruction, following in pairwise(dis.get_instructions(code)):
-        if "FAST" in instruction.opname:
-            found = (
-                instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
-            )
-            is_form = following.opname == "LOAD_ATTR" and following.argval in ("shape", "dtype")
-            names.update(found[:-1] if is_form else found)
-    rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :][:1]
-    return [
-        *(name in names for name in code.co_varnames[: code.co_argcount]),
-        bool(names & {*rest}),
-    ]
-
-
-def is_read(node: Node, operand: int) -> bool:
-    """Tell whether a node's gradient needs its output (0) or one of its inputs (from 1)."""
+def operands_read(node: Node) -> list[Container[int]]:
+    """List what each rule that will run reads: 0 is the output, and 1 the first input."""
     operator = node.operator
-    if not operator.own_rules or operator.region_rule:
-        return True
-    if operator.partial and operand < 2:
-        return False
-    for parent, rule in zip(node.inputs, operator.rules or repeat(operator.joint_rule)):
-        if parent.active and rule is not None:
-            flags = _parameters_read(rule.__code__)
-            if flags[min(operand + 1, len(flags) - 1)]:
-                return True
-    return False
+    reads = operator.reads
+    if reads is None or not operator.own_rules:
+        return [*_ALL]
+    if not operator.rules:
+        return [*reads]
+    return [read for parent, read in zip(node.inputs, reads) if parent.active]
 
 
-def prune(scope: Scope, node: Node) -> None:
+def free_dead(scope: Scope, node: Node) -> None:
     """Take note of a new node. A trace for the compiler runs no rule on its caches."""
-    watched, is_differentiated = scope.watched, node.active and not scope.is_staging
-    if is_differentiated:
-        for operand, parent in enumerate(node.inputs, 1):
-            if parent in watched and is_read(node, operand):
-                watched.remove(parent)
-    for old in watched[:]:
-        handle = old.handle()
-        if handle is None or (type(handle) is CachedNode and handle.node is not old):
-            old.output = None
-            watched.remove(old)
+    watched, reads = scope.watched, None
+    is_differentiated = node.active and node.inputs and not scope.is_staging
+    if watched:
+        for operand, parent in enumerate(node.inputs if is_differentiated else (), 1):
+            if parent in watched:
+                reads = reads or operands_read(node)
+                for read in reads:
+                    if operand in read:
+                        del watched[parent]
+                        break
+        for old, owners in [*watched.items()]:
+            for owner in owners:
+                handle = owner.handle and owner.handle()
+                if handle is not None and (type(handle) is not CachedNode or handle.node is owner):
+                    break
+            else:
+                old.output = None if old.inputs else old.output
+                watched.pop(old, None)
     output = node.output
-    if type(output) is ndarray and type(output.base) is ndarray:
-        output = output.base  # even a small view keeps all of that alive
-    if type(output) not in (ndarray, OnDevice) or prod(output.shape) < LARGE:
+    if type(output) is ndarray:
+        # Even a small view keeps all of its base alive.
+        size = output.base.size if type(output.base) is ndarray else output.size
+    elif type(output) is OnDevice:
+        size = prod(output.shape)
+    else:
         return
-    may_recompute = node.sources and node.operator.trusted and not node.active & VARIABLES
-    if may_recompute and not (is_differentiated and is_read(node, 0)):
-        watched.append(node)
+    if size < LARGE or size * (node.serial - scope.started + _HEAD_START) < _BUDGET:
+        return
+    if node.inputs and node.operator.trusted and not node.active & VARIABLES:
+        for read in reads or operands_read(node) if is_differentiated else ():
+            if 0 in read:
+                return
+        watched[node] = [node]
         if len(watched) > _MOST_WATCHED:
-            del watched[0]
+            del watched[next(iter(watched))]
+
+
+def keep_with(scope: Scope | None, node: Node, owner: Node) -> None:
+    """Keep a cache for as long as the user holds another node, as a tangent goes with its value."""
+    if scope is not None and node in scope.watched:
+        owners = scope.watched[node]
+        scope.watched[node] = [owner] if owners == [node] else [*owners, owner]

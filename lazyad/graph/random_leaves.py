@@ -10,8 +10,10 @@ import numpy as np
 from lazyad.graph import guards
 from lazyad.graph.leaves import assign
 from lazyad.graph.ledger import Source, ledger, random_sources
-from lazyad.graph.nodes import Node, ancestors, by_serial, leaf
+from lazyad.graph.nodes import Annotation, Node, ancestors, by_serial, leaf
 from lazyad.graph.state import local
+
+_random_ancestors = Annotation[list[Node]]("random ancestors")
 
 
 class Draw(NamedTuple):
@@ -31,6 +33,8 @@ def default_generator() -> Any:
 def drawn_leaf(draw: Draw, *, is_own: bool) -> Node:
     """Make a leaf that holds a draw. `is_own` tells that its generator was seeded just for it."""
     scope = local.state.scope
+    if scope and not is_own:
+        scope.draw_count += 1
     if scope and scope.prunes and (is_own or not scope.is_staging):
         return leaf(draw())  # the function itself will run again, and seed again
     before = draw.generator.bit_generator.state
@@ -50,9 +54,10 @@ def draw_again(roots: Sequence[Node]) -> None:
     found: set[Node] = set()
     for root in roots:
         if root.sources & random_sources.bits:
-            if root.random_leaves is None:
+            if (leaves := _random_ancestors.get(root)) is None:
                 order = ancestors([root], lambda node: node.sources & random_sources.bits)
-                root.random_leaves = [node for node in order if node.draw and node is not root]
-            found.update(root.random_leaves, [root] if root.draw else ())
+                leaves = [node for node in order if node.draw and node is not root]
+                _random_ancestors.set(root, leaves)
+            found.update(leaves, [root] if root.draw else ())
     for node in sorted(found, key=by_serial):
         assign(node, node.draw())

@@ -1,43 +1,92 @@
-"""Recording a call as a node. This is the hot path of eager mode."""
+"""Recording a call as a node. This is the hot path of eager mode.
+
+`apply` refreshes the inputs, puts the call under the guards in force, and computes it unless that
+is put off. `_recorded` then builds the node, and is the only place that does. A call that depends
+on no leaf and no transform is folded into a constant.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from operator import attrgetter
 from typing import Any
 from weakref import ref
 
+import numpy as np
 from numpy import dtype, float64, generic, ndarray
 
-from lazyad.errors import DeviceError, located, user_location
+from lazyad.errors import DeviceError, LazyadError, located, user_location
 from lazyad.graph import guards
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric, detached
-from lazyad.graph.cache import forward_of, refresh, run_partial
-from lazyad.graph.devices import on_host
+from lazyad.graph.cache import Recipe, forward_of, refresh, run_partial
+from lazyad.graph.capturing import CACHED_NUMBERS, SHARED_BYTES, capture, capture_shared, number
+from lazyad.graph.devices import devices_seen, on_host
 from lazyad.graph.errstate import errors_are_raised
-from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, CachedNode, wrap
+from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, CachedNode, attach, wrap
 from lazyad.graph.leaves import exposure
-from lazyad.graph.ledger import ledger, placeholder_sources, tick
+from lazyad.graph.ledger import forward_levels, ledger, placeholder_sources, tick
 from lazyad.graph.nodes import NO_PARAMS, Node, describe, leaf, number_type
 from lazyad.graph.open_shapes import record_whole
 from lazyad.graph.operators import Method, Operator
-from lazyad.graph.pruning import LARGE, prune
+from lazyad.graph.pruning import LARGE, free_dead
 from lazyad.graph.state import Scope, local
+from lazyad.graph.warning_filters import warnings_are_raised
+
+__all__ = ["PICK", "Binary", "apply", "binary_method", "call", "capture", "plain", "read", "unpack"]
 
 Binary = Callable[[Any, Any], Any]
 _EXACT_DTYPES = frozenset(type(dtype(letter)) for letter in "?bBhHiIlLqQ")
-_CACHED_NUMBERS = frozenset({float, int})
 _keeps_node = attrgetter("keeps_node")
-_number = lru_cache(maxsize=1024, typed=True)(leaf)
 
 
-def capture(data: Any) -> Node:
-    """Make a constant of `data` as it is at this moment."""
-    if type(data) in PYTHON_NUMBERS:
-        # 0.0 and -0.0 would share a cache entry.
-        return _number(data) if data and type(data) is not complex else leaf(data)
-    if isinstance(data, generic) and data.dtype.kind in "fiubc":
-        return leaf(data)
-    return leaf(as_numeric(data, copy=True))
+def _recorded(
+    operator: Operator,
+    inputs: tuple[Node, ...],
+    params: Mapping[str, Any],
+    output: Any,
+    shape: Any,
+    dtype: Any,
+    sources: int,
+    active: int,
+    scope: Scope | None,
+    bound: tuple[Node, ...] = (),
+    extras: Mapping[str, Any] | None = None,
+) -> Any:
+    """Build the node of a call, and return an array that points at it."""
+    node = Node()
+    node.operator = operator
+    node.inputs = inputs
+    node.params = params
+    node.guards = bound
+    node.output = output
+    node.shape = shape
+    node.dtype = dtype
+    node.sources = sources
+    node.active = active
+    node.is_donatable = operator.in_place
+    node.serial = node.computed = node.checked = tick()
+    if output is None:
+        node.computed = node.checked = 0
+    if extras:
+        for name, extra in extras.items():
+            setattr(node, name, extra)
+    if shape or type(output) is float64 or isinstance(output, generic):
+        handle = CachedNode()
+    else:
+        handle = NUMBER_CLASSES.get(number_type(node), CachedNode)()
+    handle.node = node
+    handle.layout = None
+    node.handle = ref(handle)
+    if sources & forward_levels.bits:
+        forward_levels.advance(node)
+    if scope is not None:
+        if scope.recorded is not None:
+            scope.recorded.append(ref(node))
+        if scope.watched:
+            if shape != () or not operator.partial:  # reading an element frees nothing
+                free_dead(scope, node)
+        elif shape and scope.prunes and (type(output) is not ndarray or output.size >= LARGE):
+            free_dead(scope, node)
+    return handle
 
 
 def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = NO_PARAMS) -> Any:
@@ -48,6 +97,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     inputs: list[Node] = []
     values = []
     sources = active = 0
+    uncopied: tuple[int, ...] = ()
     for arg in args:
         if type(arg) is CachedNode or isinstance(arg, ArrayNode):
             parent = arg.node
@@ -64,82 +114,77 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
                     refresh(parent)
                 elif parent.sources:
                     ready = False
+        elif type(arg) in CACHED_NUMBERS and arg:
+            parent = number(arg)
+        elif type(arg) is ndarray and arg.nbytes >= SHARED_BYTES:
+            uncopied += (len(inputs),)
+            parent = leaf(as_numeric(arg, copy=False))
         else:
-            parent = _number(arg) if type(arg) in _CACHED_NUMBERS and arg else capture(arg)
+            parent = capture(arg)
         inputs.append(parent)
         values.append(parent.output)
 
-    node = Node()
-    node.operator = operator
-    node.inputs = tuple(inputs)
-    node.params = params
-    node.guards = ()
-    node.is_donatable = operator.in_place
-    node.sources = sources = sources & ledger.live
-    if sources and (ledger.guarded or (scope is not None and (scope.guards or scope.is_staging))):
-        _bind(node, scope)
-    forward = _placed(node, scope) if ledger.takes_detours else operator.forward
+    sources &= ledger.live
+    bound: tuple[Node, ...] = ()
+    if not (sources or ready):
+        for k, parent in enumerate(inputs):
+            refresh(parent)
+            values[k] = parent.output
+    elif sources and (ledger.guarded or (scope is not None and (scope.guards or scope.is_staging))):
+        bound = _guards_on(operator, inputs, sources, scope)
+        for guard in bound:
+            sources |= guard.sources & ledger.live
+    # The node of a constant, or of a call that only jvp follows, soon forgets its inputs.
+    keeps_inputs = sources & ~forward_levels.bits if ready else sources
+    if uncopied and (keeps_inputs or type(operator.function) is not np.ufunc):
+        for k in uncopied:
+            inputs[k] = capture_shared(values[k])
+            values[k] = inputs[k].output
+    forward, device, extras = operator.forward, None, None
+    if state.debugs or devices_seen.any or not operator.trusted:
+        device = _device_of(operator, inputs, params, scope) if devices_seen.any else None
+        location = user_location() if state.debugs or not operator.trusted else None
+        forward = forward_of(Recipe(operator, params, None, None, location, device), inputs)
+        extras = {"device": device, "location": location}
+    if operator.partial and keeps_inputs and not inputs[0].inputs:
+        inputs[0].is_donatable = False  # this call may need it again, and it cannot be restored
 
     if ready or not sources:
         try:
             if not params:
                 output = forward(*values)
             elif operator.partial and (operator.in_place or inputs[0].is_donatable):
-                output = run_partial(node, values)
+                output = run_partial(forward, operator.in_place, inputs[0], device, values, params)
             else:
                 output = forward(*values, **params)
-        except Exception:
-            _guard_failure(node)
+        except Exception as error:
+            _guard_failure(operator, inputs, params, error)
             raise
         try:
-            node.shape = output.shape
-            node.dtype = output.dtype
+            shape, dtype = output.shape, output.dtype
         except AttributeError:
-            node.shape, node.dtype = describe(output)
-        node.output = output
-        node.serial = node.computed = node.checked = tick()
+            shape, dtype = describe(output)
     elif placeholder_sources.bits and any(parent.open for parent in inputs):
         return record_whole(operator, partial(_again, operator, params), inputs, params)
     else:
-        output = node.output = None
-        node.shape = node.dtype = None
+        output = shape = dtype = None
         if operator.infer is not None and all(parent.shape is not None for parent in inputs):
-            node.shape, node.dtype = operator.infer(*inputs, **params)
-        node.serial, node.computed, node.checked = tick(), 0, 0
+            shape, dtype = operator.infer(*inputs, **params)
 
     if not sources:
-        if node.device is not None:
-            pass  # on a device a constant stays a node, so that only primitives meet its array
-        elif any(map(_keeps_node, inputs)) and type(output) not in PYTHON_NUMBERS:
-            node.keeps_node = True
-        elif isinstance(output, generic) or type(output) in PYTHON_NUMBERS:
-            return output
-        elif scope is None and not (operator.partial or operator.family == "view"):
-            return detached(output)
-        node.operator, node.inputs, node.params, active = None, (), NO_PARAMS, 0
-    elif not operator.trusted:
-        node.location = user_location()
-    if operator.can_raise and scope and sources and operator.can_raise(*inputs, **params):
-        scope.effects.append(node)
-    if operator.differentiable and type(node.dtype) not in _EXACT_DTYPES:
-        node.active = active & state.allowed & ledger.live
+        return _folded(operator, inputs, output, scope)
+    if operator.differentiable and type(dtype) not in _EXACT_DTYPES:
+        active &= state.allowed & ledger.live
     else:
-        node.active = 0
-
-    if node.shape or isinstance(output, generic):
-        handle = CachedNode()
-    else:
-        handle = NUMBER_CLASSES.get(number_type(node), CachedNode)()
-    handle.node = node
-    handle.layout = None
-    node.handle = ref(handle)
-    if (
-        scope is not None
-        and scope.prunes
-        and (node.shape != () or not operator.partial)  # reading an element frees nothing
-        and (scope.watched or (output.size >= LARGE if type(output) is ndarray else node.device))
-    ):
-        prune(scope, node)
+        active = 0
+    parents = tuple(inputs)
+    handle = _recorded(
+        operator, parents, params, output, shape, dtype, sources, active, scope, bound, extras
+    )
+    if operator.can_raise and keeps_inputs and operator.can_raise(*inputs, **params):
+        _note_effect(handle.node, scope)
+    if scope is not None and scope.is_staging and warnings_are_raised():
+        scope.may_warn.append(handle.node)
     return handle
 
 
@@ -151,52 +196,70 @@ def binary_method(
     That is an arithmetic ufunc of fresh nodes, with no guard in force, in eager mode.
     `on_scalar` gives the same bits, and is quicker if the first operand is a float64.
     """
-    forward = operator.forward
+    forward, can_raise = operator.forward, operator.can_raise
 
     def method(self: Any, other: Any) -> Any:
-        if type(other) in _CACHED_NUMBERS and other:
-            second = _number(other)
+        kind = type(other)
+        if kind is CachedNode:
+            second = other.node
+        elif kind in CACHED_NUMBERS and other:
+            second = number(other)
         elif isinstance(other, ArrayNode):
             second = other.node
         else:
             return general(self, other)
         first, state = self.node, local.state
         scope, live = state.scope, ledger.live
+        if reflected:
+            first, second = second, first
+        a, b = first.output, second.output
         if (
             state.lazy
-            or ledger.takes_detours
-            or first.output is None
-            or second.output is None
+            or state.debugs
+            or a is None
+            or b is None
             or (scope is not None and (scope.guards or scope.is_staging))
             or not (sources := (first.sources | second.sources) & live)
             or sources & (exposure.bits | ledger.guarded)
             or (first.checked < ledger.last_change and first.sources)
             or (second.checked < ledger.last_change and second.sources)
+            or (devices_seen.any and (first.device or second.device))
+            or (can_raise and can_raise(first, second))
         ):
             return general(self, other)
-        if reflected:
-            first, second = second, first
-        node = Node()
-        node.operator, node.inputs, node.params = operator, (first, second), NO_PARAMS
         try:
-            a = first.output
-            node.output = output = (on_scalar if type(a) is float64 else forward)(a, second.output)
-        except Exception:
-            _guard_failure(node)
+            output = on_scalar(a, b) if type(a) is float64 else forward(a, b)
+        except Exception as error:
+            _guard_failure(operator, (first, second), NO_PARAMS, error)
             raise
-        node.shape, node.dtype = output.shape, output.dtype
-        node.guards, node.sources = (), sources
-        node.is_donatable = first.is_donatable = second.is_donatable = False
-        node.serial = node.computed = node.checked = tick()
-        node.active = (first.active | second.active) & state.allowed & live
-        handle = CachedNode()
-        handle.node, handle.layout, node.handle = node, None, ref(handle)
-        has_axes = first.shape or second.shape
-        if has_axes and scope and (scope.watched or output.size >= LARGE) and scope.prunes:
-            prune(scope, node)
-        return handle
+        first.is_donatable = second.is_donatable = False
+        active = (first.active | second.active) & state.allowed & live
+        shape, dtype = output.shape, output.dtype
+        return _recorded(
+            operator, (first, second), NO_PARAMS, output, shape, dtype, sources, active, scope
+        )
 
     return method
+
+
+def _folded(operator: Operator, inputs: Sequence[Node], output: Any, scope: Scope | None) -> Any:
+    """Return the result of a call on constants: a node only where it may yet meet one."""
+    if type(output) in PYTHON_NUMBERS:
+        return output
+    node = leaf(output)
+    if devices_seen.any and type(output) is tuple:
+        node.device = next(filter(None, (getattr(x, "device", None) for x in inputs)), None)
+    if node.device is not None:
+        pass  # on a device a constant stays a node, so that only primitives meet its array
+    elif any(map(_keeps_node, inputs)):
+        node.keeps_node = True
+    elif isinstance(output, generic):
+        return output
+    elif scope is None and not (operator.partial or operator.family == "view"):
+        return detached(output)
+    node.is_donatable = operator.in_place
+    attach(handle := CachedNode(), node)
+    return handle
 
 
 def _again(operator: Operator, params: Mapping[str, Any], *args: Any) -> Any:
@@ -209,50 +272,63 @@ def _again(operator: Operator, params: Mapping[str, Any], *args: Any) -> Any:
     return unpack(result)
 
 
-def _placed(node: Node, scope: Scope | None) -> Any:
-    """Give a new node the device of its inputs, and return the function that computes it."""
-    if local.state.debugs:
-        node.location = user_location()
-    if node.operator.family == "transfer":
-        node.device = node.params["device"]
-    elif device := next((parent.device for parent in node.inputs if parent.device), None):
-        node.device = device
-        for parent in node.inputs:
-            # Under jit, a plain argument is a node too.
-            is_node = parent.active or (
-                parent.sources & ledger.live and not (scope and scope.is_staging)
-            )
-            is_node = is_node and (parent.computed or not parent.sources & placeholder_sources.bits)
-            is_elsewhere = parent.device is not device and (parent.device or is_node)
-            if is_elsewhere and type(parent.output) is not float:
-                raise _on_two_devices(node, parent)
-    return forward_of(node)
-
-
-def _on_two_devices(node: Node, parent: Node) -> DeviceError:
-    other = parent.device.name if parent.device else "cpu"
-    return DeviceError(
-        located(
-            f"{node.operator.name} was given nodes on {node.device.name} and on {other}",
-            "Move one of them with .to_device(), through which gradients flow.",
+def _device_of(
+    operator: Operator, inputs: Sequence[Node], params: Mapping[str, Any], scope: Scope | None
+) -> Any:
+    """Return the device on which a call runs: that of its inputs."""
+    if operator.family == "transfer":
+        return params["device"]
+    device = next((parent.device for parent in inputs if parent.device), None)
+    if device is None or operator.family == "call":
+        return device
+    for parent in inputs:
+        # Under jit, a plain argument is a node too.
+        is_node = parent.active or (
+            parent.sources & ledger.live and not (scope and scope.is_staging)
         )
-    )
+        is_node = is_node and (parent.computed or not parent.sources & placeholder_sources.bits)
+        is_elsewhere = parent.device is not device and (parent.device or is_node)
+        if is_elsewhere and type(parent.output) is not float:
+            other = parent.device.name if parent.device else "cpu"
+            raise DeviceError(
+                located(
+                    f"{operator.name} was given nodes on {device.name} and on {other}",
+                    "Move one of them with .to_device(), through which gradients flow.",
+                )
+            )
+    return device
 
 
-def _bind(node: Node, scope: Scope | None) -> None:
-    """Put a new node under the guards that are in force."""
-    if scope is None or not scope.is_staging:
-        node.guards = guards.binding(node.sources) if node.sources & ledger.guarded else ()
-    else:
+def _guards_on(
+    operator: Operator, inputs: Sequence[Node], sources: int, scope: Scope | None
+) -> tuple[Node, ...]:
+    """Return the guards that are in force for a new node."""
+    if scope is not None and scope.is_staging:
         if not scope.nodes_left:
             scope.when_full(scope)
         scope.nodes_left -= 1
         if errors_are_raised():
             scope.obstacle = "it asks np.errstate for exceptions, which only NumPy can raise"
-    if scope is not None:
-        node.guards += scope.guards
-    for guard in node.guards:
-        node.sources |= guard.sources
+        return scope.guards
+    if scope is not None and scope.guards and not any(map(_may_replay, scope.guards)):
+        scope.guards = ()  # they were an inner transform's, which has returned
+    found = () if scope is None else scope.guards
+    if sources & ledger.guarded:
+        if operator.family not in guards.HANDING_ON:
+            guards.note_use(inputs)
+        return guards.binding(sources) + found
+    return found
+
+
+def _note_effect(node: Node, scope: Scope | None) -> None:
+    """See to it that a replay makes a call that can raise, even if nothing uses its result."""
+    if scope is not None and (scope.keeps_effects or not node.computed):
+        scope.effects.append(node)
+    if node.computed and node.sources & ~ledger.levels:
+        if scope is None:
+            guards.enforce_until_used(node)
+        elif not scope.is_staging:
+            scope.guards = (node,)
 
 
 def call(operator: Operator, *args: Any, **params: Any) -> Any:
@@ -274,10 +350,16 @@ def read(array: Any, *, outside_too: bool = False, in_place: bool = False) -> An
     node = array.node
     refresh(node)
     node.is_donatable = False
-    if node.sources & ledger.live and (outside_too or local.state.scope):
+    if _may_replay(node) and (outside_too or local.state.scope):
         params = {"expected": detached(on_host(node.output)), "location": user_location()}
         guards.enforce(apply(guards.GUARD, (array,), params).node, outside_too=outside_too)
+    elif node.sources & ledger.guarded:
+        guards.note_use([node])
     return node.output if in_place or node.device is None else on_host(node.output)
+
+
+def _may_replay(node: Node) -> bool:
+    return bool(node.sources & ledger.live & ~forward_levels.bits)
 
 
 def plain(result: Any) -> Any:
@@ -285,11 +367,40 @@ def plain(result: Any) -> Any:
     return detached(read(result, in_place=True)) if isinstance(result, ArrayNode) else result
 
 
-def _guard_failure(node: Node) -> None:
-    """The user's code may catch an exception, and has then learned something of the inputs."""
-    if local.state.scope:
-        for parent in node.inputs:
+def _guard_failure(
+    operator: Operator, inputs: Sequence[Node], params: Mapping[str, Any], error: Exception
+) -> None:
+    """The user's code may catch an exception, and has then learned that the call raises."""
+    if not any(map(_may_replay, inputs)):
+        return
+    if isinstance(error, LazyadError) or not operator.trusted or any(x.device for x in inputs):
+        # Such a call is not made a second time, so what is guarded is all that it was given.
+        for parent in inputs if local.state.scope else ():
             read(wrap(parent), in_place=True)
+        return
+    try:
+        if operator.infer is not None:
+            operator.infer(*inputs, **params)
+    except Exception:
+        return  # the shapes or the dtypes are to blame, and they never change
+    settings = {"call": Recipe(operator, params, None, None, None, None), "error": type(error)}
+    read(apply(RAISES, list(map(wrap, inputs)), settings), outside_too=True)
+
+
+def raises(*values: Any, call: Recipe, error: type) -> Any:
+    """Tell whether a call still raises an exception of this type."""
+    try:
+        operator = call.operator
+        first = detached(values[0]) if operator.in_place else values[0]
+        operator.forward(first, *values[1:], **call.params)
+    except Exception as found:
+        return np.bool_(type(found) is error)
+    return np.False_
+
+
+RAISES = Method(raises)
+RAISES.forward, RAISES.trusted, RAISES.differentiable = raises, True, False
+RAISES.infer = lambda *inputs, call, error: ((), dtype(bool))
 
 
 def pick(outputs: Any, *, position: int) -> Any:
@@ -297,7 +408,7 @@ def pick(outputs: Any, *, position: int) -> Any:
 
 
 PICK = Method(pick)
-PICK.forward, PICK.family, PICK.trusted = pick, "pick", True
+PICK.forward, PICK.family, PICK.trusted, PICK.reads = pick, "pick", True, ((),)
 PICK.infer = lambda node, position: (node.shape[position], node.dtype[position])
 
 

@@ -1,25 +1,42 @@
-"""The modes of one thread: lazy(), no_grad() and the scope that it is in."""
+"""The modes of one thread: lazy(), no_grad() and the scope that it is in.
+
+Whoever changes a mode puts it back. Python delivers Ctrl-C as a function is entered, which may be
+the `__exit__` of a `with`, so every transform also restores all modes in a `finally` that calls no
+Python function: see `restoring_modes`.
+"""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from functools import wraps
 from math import inf
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
+
+from lazyad.graph.errstate import current_settings, set_settings
+from lazyad.graph.ledger import tick
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
 
 
 class Scope:
     """What a transform or trace() has seen, shared with the scopes nested in it."""
 
     __slots__ = (
+        "draw_count",
         "draws",
         "effects",
         "guards",
         "is_staging",
+        "keeps_effects",
         "level",
+        "may_warn",
         "nodes_left",
         "obstacle",
         "packages",
         "prunes",
+        "recorded",
+        "started",
         "watched",
         "when_full",
     )
@@ -28,7 +45,13 @@ class Scope:
         #: The latest guard, which leads back to the earlier ones.
         self.guards: tuple[Any, ...] = ()
         #: The calls that may raise, which count even if nothing uses their results.
+        #: They are listed only for whoever will make them again: jit, vmap or a region.
         self.effects: list[Any] = []
+        self.keeps_effects = is_staging
+        #: The calls that were staged while NumPy's warnings were errors.
+        self.may_warn: list[Any] = []
+        #: How many draws lazyad.random has made from generators that outlive them.
+        self.draw_count = 0
         #: What is recorded is for the compiler, and shares no guards with the graphs outside.
         self.is_staging = is_staging
         #: How many more nodes a staging scope may record, and what to call after that.
@@ -43,12 +66,16 @@ class Scope:
         self.packages: set[str] = set()
         #: It is a transform's, so nobody will look into its graph.
         self.prunes = prunes
-        #: Large nodes whose caches only the user may still want.
-        self.watched: list[Any] = []
+        #: The state of pruning.py: caches that only the user may still want, each with the nodes
+        #: that count as holding it, and when the scope began.
+        self.watched: dict[Any, Any] = {}
+        self.started = tick()
+        #: Weak references to its nodes, if they are to become constants afterwards (escapes.py).
+        self.recorded: list[Any] | None = None
 
 
 class State:
-    __slots__ = ("allowed", "debugs", "guesses", "is_trial", "lazy", "scope")
+    __slots__ = ("allowed", "debugs", "defers_nan_checks", "guesses", "is_trial", "lazy", "scope")
 
     def __init__(self) -> None:
         self.lazy = self.debugs = False
@@ -58,6 +85,9 @@ class State:
         self.guesses = 0
         #: The derivative levels, as bits, that new nodes take part in.
         self.allowed = -1
+        #: Elementwise rules are running on arrays, and their caller will look for NaN afterwards.
+        #: So the chain rule's products need not, and may be plain ones.
+        self.defers_nan_checks = False
         self.scope: Scope | None = None
 
 
@@ -69,29 +99,50 @@ class _Local(threading.local):
 local = _Local()
 
 
-@contextmanager
-def modes(**settings: Any) -> Iterator[None]:
+class modes(ContextDecorator):
     """Change fields of this thread's state for a while."""
-    state = local.state
-    before = {name: getattr(state, name) for name in settings}
-    try:
-        for name, setting in settings.items():
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+
+    def _recreate_cm(self) -> "modes":
+        return modes(**self._settings)
+
+    def __enter__(self) -> None:
+        state = local.state
+        self._before = {name: getattr(state, name) for name in self._settings}
+        for name, setting in self._settings.items():
             setattr(state, name, setting)
-        yield
-    finally:
-        for name, setting in before.items():
+
+    def __exit__(self, *exception: object) -> None:
+        state = local.state
+        for name, setting in self._before.items():
             setattr(state, name, setting)
 
 
-@contextmanager
-def lazy() -> Iterator[None]:
+def restoring_modes(function: Callable[P, Result]) -> Callable[P, Result]:
+    """Let a function leave every mode, and np.errstate, as it was, whatever ends it."""
+
+    @wraps(function)
+    def restoring(*args: P.args, **kwargs: P.kwargs) -> Result:
+        state, settings = local.state, current_settings()
+        before = state.scope, state.lazy, state.allowed, state.is_trial, state.debugs
+        try:
+            return function(*args, **kwargs)
+        except BaseException:
+            state.scope, state.lazy, state.allowed, state.is_trial, state.debugs = before
+            state.defers_nan_checks = False
+            set_settings(settings)
+            raise
+
+    return restoring
+
+
+def lazy() -> modes:
     """Record calls without computing them; `forward` computes them later."""
-    with modes(lazy=True):
-        yield
+    return modes(lazy=True)
 
 
-@contextmanager
-def no_grad() -> Iterator[None]:
+def no_grad() -> modes:
     """Record calls that replay but pass no gradient, and allow writes to a Variable."""
-    with modes(allowed=0):
-        yield
+    return modes(allowed=0)

@@ -8,21 +8,23 @@ Its values are numbered: the parameters, then the literals, then one for each ca
 results are arrays or NumPy scalars, never Python numbers.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import count
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lazyad.errors import EmptyNodeError, Location
-from lazyad.graph.arrays import Shape
+from lazyad.graph.arrays import Shape, copied
 from lazyad.graph.cache import Recipe, cached_output, evaluate
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source, ledger, tick
 from lazyad.graph.nodes import Node, ancestors, empty_leaf, number_type
 from lazyad.graph.operators import Method
-from lazyad.graph.record import apply, capture
+from lazyad.graph.record import PICK, apply, capture
+from lazyad.graph.rewriting import again, interpret, last_uses
 from lazyad.graph.state import Scope, local, modes
 
 # A larger constant is passed in, so that other data needs no other plan.
@@ -48,6 +50,10 @@ class Call(NamedTuple):
     inputs: tuple[int, ...]
     #: It was recorded under no_grad().
     stops_gradient: bool
+
+    @property
+    def operator(self) -> Any:
+        return self.recipe.operator
 
 
 def as_node(value: Any) -> Node:
@@ -104,11 +110,7 @@ class Subgraph:
     @cached_property
     def _dead_after(self) -> list[list[int]]:
         """For each call, the values that nothing reads after it."""
-        last = {k: position for position, call in enumerate(self.calls) for k in call.inputs}
-        dead: list[list[int]] = [[] for _ in self.calls]
-        for k in last.keys() - self.outputs:
-            dead[last[k]].append(k)
-        return dead
+        return last_uses(self.calls, set(self.outputs))
 
     def walk(
         self,
@@ -118,15 +120,42 @@ class Subgraph:
     ) -> list[Any]:
         """Interpret the calls: `step` gives the value of each, and `lift` that of a literal."""
         values = [*arguments, *map(lift, self.literals)]
-        for call, dead in zip(self.calls, self._dead_after, strict=True):
-            values.append(step(call, [values[k] for k in call.inputs]))
-            for k in dead:
-                values[k] = None
+        first = len(values)
+        values += [None] * len(self.calls)
+        interpret(zip(count(first), self.calls, self._dead_after), values, step)
         return [values[k] for k in self.outputs]
 
-    def run(self, *arrays: Any) -> list[Any]:
-        """Compute the results with NumPy."""
-        return self.walk(arrays, lambda call, values: evaluate(call.recipe, values))
+    @cached_property
+    def _overwritten(self) -> dict[int, int]:
+        """By the id of a write: its base, if that is read only in part and dies there."""
+        shared = {k for call in self.calls for k in call.inputs[call.recipe.operator.partial :]}
+        return {
+            id(call): call.inputs[0]
+            for call, dead in zip(self.calls, self._dead_after, strict=True)
+            if call.recipe.operator.in_place
+            and call.inputs[0] in dead
+            and call.inputs[0] not in shared
+        }
+
+    def run(self, *arrays: Any, owned: Container[int] = ()) -> list[Any]:
+        """Compute the results with NumPy. It may overwrite the `owned` parameters."""
+        first, overwritten = len(arrays) + len(self.literals), self._overwritten
+        bases = {
+            k
+            for k in overwritten.values()
+            if (self.calls[k - first].recipe.operator.in_place if k >= first else k in owned)
+        }
+
+        def step(call: Call, values: list[Any]) -> Any:
+            operator = call.recipe.operator
+            if not (operator.partial and call.inputs[0] in bases):
+                return evaluate(call.recipe, values)
+            if operator.in_place:
+                return evaluate(call.recipe, values, is_donated=id(call) in overwritten)
+            part = evaluate(call.recipe, values)
+            return part if isinstance(part, np.generic) else copied(part)
+
+        return self.walk(arrays, step)
 
     def inline(self, *arguments: Any) -> list[Any]:
         """Record the calls again, on these nodes or arrays."""
@@ -135,8 +164,12 @@ class Subgraph:
 
 def emit(call: Call, arguments: Sequence[Any]) -> Any:
     """Record one call of a subgraph."""
-    with modes(allowed=0 if call.stops_gradient else local.state.allowed):
-        return apply(call.recipe.operator, arguments, call.recipe.params)
+    if call.recipe.operator is PICK and type(arguments[0]) is tuple:  # of folded constants
+        return arguments[0][call.recipe.params["position"]]
+    if not call.stops_gradient:
+        return again(call.recipe, arguments)
+    with modes(allowed=0):
+        return again(call.recipe, arguments)
 
 
 def as_number(x: Any) -> Any:
@@ -262,6 +295,14 @@ def _subgraph(parameters: Sequence[Node], order: Sequence[Node], ends: Sequence[
     return Subgraph(
         list(map(Form.of, parameters)), literals, calls, outputs, list(map(Form.of, ends))
     )
+
+
+def extracted(order: Sequence[Node], ends: Sequence[Node]) -> tuple[Subgraph, list[Node]]:
+    """Make a subgraph of calls that have been recorded. Also return the nodes that it is given."""
+    inside = set(order)
+    used = dict.fromkeys(parent for node in order for parent in node.inputs)
+    given = [node for node in used if node not in inside and not _is_literal(node)]
+    return _subgraph(given, order, ends), given
 
 
 def _unknown_form(name: str, location: Location | None) -> EmptyNodeError:

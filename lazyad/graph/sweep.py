@@ -1,9 +1,13 @@
-"""The backward sweep. On arrays it is eager mode's gradient; on nodes it records that gradient."""
+"""The backward sweep. On arrays it is eager mode's gradient; on nodes it records that gradient.
+
+It visits the nodes of one derivative level from the newest to the oldest, so a node's gradient is
+complete when its rules run. It adds in place only into buffers that it owns.
+"""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from heapq import heappop, heappush
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,31 +15,24 @@ from multipledispatch import Dispatcher
 from numpy import ndarray
 
 from lazyad.errors import GradientMismatchError, MissingRuleError, located
-from lazyad.graph.arrays import (
-    PYTHON_NUMBERS,
-    conjugated,
-    detached,
-    has_nan,
-    read_only,
-    stand_in,
-    type_name,
-)
+from lazyad.graph.arrays import conjugated, detached, has_nan, read_only, stand_in, type_name
 from lazyad.graph.cache import restore
 from lazyad.graph.debugging import check_gradient
 from lazyad.graph.devices import OnDevice, devices_seen
+from lazyad.graph.errstate import IGNORING, current_settings, set_settings
 from lazyad.graph.gradients import Structured, fit, passed_on, zeros_for
-from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, wrap
-from lazyad.graph.ledger import Source, ledger
-from lazyad.graph.nodes import Node, ancestors, leaf
+from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, as_operand, wrap
+from lazyad.graph.ledger import Source
+from lazyad.graph.nodes import Node, ancestors, leaf, outline_of
 from lazyad.graph.operators import Broadcasted, Method, Operator
-from lazyad.graph.pruning import is_read
-from lazyad.graph.recomputing import Twins
+from lazyad.graph.pruning import operands_read
 from lazyad.graph.record import apply, capture, unpack
 from lazyad.graph.state import local, modes
 from lazyad.graph.transfers import moved
 
+_ELEMENTWISE = frozenset({"elementwise", "python"})
 
-@np.errstate(all="ignore")  # a rule may meet 0/0 in a branch that is then discarded
+
 def sweep(
     seeds: Mapping[Node, Any],
     level: int,
@@ -48,22 +45,27 @@ def sweep(
 
     The results are the caller's to change, unless they are nodes.
     """
-    # The chain rule's products differ from plain ones only where those give NaN. On a device,
-    # looking for that would mean waiting.
-    if not on_nodes and not (
-        ledger.takes_detours and (local.state.debugs or _involves_device(seeds))
-    ):
-        attempt = _Sweep(seeds, level, on_nodes)
-        try:
-            attempt.run(stop_at, keep, is_plain=True)
-            if attempt.is_committed or not any(map(has_nan, attempt.results.values())):
-                return attempt.results
-        except Exception:
-            if attempt.is_committed:
-                raise
-    careful = _Sweep(seeds, level, on_nodes)
-    careful.run(stop_at, keep, is_plain=False)
-    return careful.results
+    state, settings = local.state, current_settings()
+    deferred = state.defers_nan_checks
+    try:
+        set_settings(IGNORING)
+        # The chain rule's products differ from plain ones only where those give NaN. On a device,
+        # looking for that would mean waiting.
+        if not (on_nodes or state.debugs or (devices_seen.any and _involves_device(seeds))):
+            attempt = _Sweep(seeds, level, on_nodes)
+            try:
+                attempt.run(stop_at, keep, is_plain=True)
+                if attempt.is_committed or not any(map(has_nan, attempt.results.values())):
+                    return attempt.results
+            except Exception:
+                if attempt.is_committed:
+                    raise
+        careful = _Sweep(seeds, level, on_nodes)
+        careful.run(stop_at, keep, is_plain=False)
+        return careful.results
+    finally:
+        state.defers_nan_checks = deferred
+        set_settings(settings)
 
 
 class _Sweep:
@@ -74,7 +76,7 @@ class _Sweep:
         #: By serial number, negated for the heap: a node, its gradient, and whether that is owned.
         self.waiting: dict[int, tuple[Node, Any, bool]] = {}
         self.results: dict[Node, Any] = {}
-        #: A user's rule has run, and must not run a second time.
+        #: A user's or a region's rule has run, and must not run a second time.
         self.is_committed = False
         for root, seed in seeds.items():
             if root.active & level:
@@ -90,8 +92,9 @@ class _Sweep:
 
     def run(self, stop_at: Container[Node], keep: Any, *, is_plain: bool) -> None:
         level, on_nodes, waiting, results = self.level, self.on_nodes, self.waiting, self.results
-        twins = Twins() if on_nodes and (scope := local.state.scope) and scope.is_staging else None
-        queue, takes_detours = sorted(waiting), ledger.takes_detours
+        state, queue = local.state, sorted(waiting)
+        inspects = state.debugs or devices_seen.any
+        operands_of = operands_as_nodes if on_nodes else _cached
         while queue:
             node, grad, grad_owned = waiting.pop(heappop(queue))
             operator, inputs = node.operator, node.inputs
@@ -101,16 +104,16 @@ class _Sweep:
             if keep is not None and keep(node) and type(grad) is not tuple:
                 results[node] = _finished(grad, False, on_nodes)
             operands = None
-            if operator.own_rules and (
-                rules := operator.plain_rules if is_plain else operator.rules
-            ):
+            if operator.own_rules and (rules := operator.rules):
                 parts = None
+                state.defers_nan_checks = is_plain and operator.family in _ELEMENTWISE
             else:
-                if is_plain and not operator.own_rules:
+                state.defers_nan_checks = False
+                if is_plain and (not operator.own_rules or operator.region_rule):
                     self._commit(grad)
                     is_plain = False
                 wanted = [bool(parent.active & level) for parent in inputs]
-                output, *values = _as_nodes(node, twins) if on_nodes else _cached(node)
+                output, *values = operands_of(node)
                 parts = input_gradients(node, wanted, grad, output, values)
             # The first input comes last, since a write's rule reuses the incoming gradient for it.
             position = len(inputs)
@@ -127,13 +130,13 @@ class _Sweep:
                     continue
                 else:
                     if operands is None:
-                        operands = _as_nodes(node, twins) if on_nodes else _cached(node)
+                        operands = operands_of(node)
                     params = node.params
                     part = rule(grad, *operands, **params) if params else rule(grad, *operands)
                 if part is None:
                     continue
                 entry = waiting.get(key := -parent.serial)
-                if takes_detours and not isinstance(part, Structured):
+                if inspects and not isinstance(part, Structured):
                     part = _on_the_way(part, node, position)
                 if entry is None:
                     heappush(queue, key)
@@ -157,8 +160,6 @@ class _Sweep:
                     total += part
                 else:
                     waiting[key] = parent, total + part, True
-            if node.is_transient and not on_nodes:
-                node.output = None
 
 
 def _cached(node: Node) -> list[Any]:
@@ -170,8 +171,9 @@ def _cached(node: Node) -> list[Any]:
         if value is None:
             is_complete = False
     if not (is_complete or (node.operator.partial and len(values) == 2)):  # a read needs none
+        reads = operands_read(node)
         for k, item in enumerate((node, *node.inputs)):
-            if item.output is None and is_read(node, k):
+            if item.output is None and any(k in read for read in reads):
                 restore(item)
             is_missing = item.output is None and type(item.shape) is tuple
             values[k] = stand_in(item.shape, item.dtype) if is_missing else item.output
@@ -195,16 +197,12 @@ def _involves_device(roots: Iterable[Node]) -> bool:
     return any(node.device for node in ancestors(roots, lambda node: node.active))
 
 
-def _as_nodes(node: Node, twins: Twins | None) -> list[Any]:
-    operands = []
-    for item in node, *node.inputs:
-        if item.is_transient and twins:
-            item = twins.of(item)
-        if not item.sources and type(item.output) in PYTHON_NUMBERS:
-            operands.append(item.output)
-        else:
-            operands.append(unpack(wrap(item)) if type(item.shape) is list else wrap(item))
-    return operands
+def operands_as_nodes(node: Node) -> list[Any]:
+    """List a node and then its inputs, as a rule is given them."""
+    return [
+        unpack(wrap(item)) if type(item.shape) is list else as_operand(item)
+        for item in (node, *node.inputs)
+    ]
 
 
 def _is_plain(value: Any) -> bool:
@@ -261,10 +259,18 @@ def input_gradients(
     several = type(grad) is tuple
     grads, outputs = (grad, output) if several else ((grad,), (output,))
     operands = [*(g for g in grads if g is not None), *outputs, *values]
-    run = partial(_run_foreign_rules, node, wanted, [g is not None for g in grads], several)
+    run = partial(
+        _run_foreign_rules, outline_of(node), wanted, [g is not None for g in grads], several
+    )
     # A user's rule may do anything with its arrays, so it is recorded whole and run on arrays.
-    on_arrays = all(map(_is_plain, operands))
-    found = iter(run(*operands) if on_arrays else unpack(apply(whole(run), operands)))
+    if all(map(_is_plain, operands)):
+        found = iter(run(*operands))
+    else:
+        recorded, targets = whole(run), list(compress(node.inputs, wanted))
+        forms = [x.shape for x in targets], [x.dtype for x in targets]
+        if local.state.lazy and not all(_is_plain(x) or x.node.computed for x in operands):
+            recorded.infer = lambda *inputs: forms
+        found = iter(unpack(apply(recorded, operands)))
     return [next(found) if w else None for w in wanted]
 
 
@@ -335,26 +341,42 @@ def _missing_rule(node: Node, position: int) -> MissingRuleError:
     )
 
 
-def whole(function: Any) -> Operator:
-    """Make one node of a NumPy function, whose gradient comes from tracing it when it is needed."""
-
-    def rule(grad: Any, output: Any, *args: Any) -> tuple[Any, ...]:
-        source = Source(may_share=False)
-        try:
-            with modes(lazy=False, allowed=local.state.allowed | source.bit):
-                inputs = [differentiated(arg, source) for arg in args]
-                ends = [array.node for array in inputs]
-                outputs = function(*inputs)
+def pulled_back(
+    function: Callable[..., Any], wanted: Sequence[bool], grad: Any, args: Sequence[Any]
+) -> tuple[Any, ...]:
+    """Do what a joint rule does, by running a function again at a derivative level of its own."""
+    source, on_nodes = Source(may_share=False), not all(map(_is_plain, args))
+    on_nodes |= not all(map(_is_plain, grad if type(grad) is tuple else (grad,)))
+    try:
+        with modes(lazy=on_nodes and local.state.lazy, allowed=local.state.allowed | source.bit):
+            inputs = [
+                differentiated(arg, source)
+                if w
+                else as_operand(leaf(arg))
+                if _is_plain(arg)
+                else arg
+                for w, arg in zip(wanted, args, strict=True)
+            ]
+            ends = [array.node if w else None for w, array in zip(wanted, inputs)]
+            outputs = function(*inputs)
             pairs = zip(outputs, grad, strict=True) if type(grad) is tuple else [(outputs, grad)]
             seeds: dict[Node, Any] = {}
             for array, seed in pairs:
                 if seed is not None and isinstance(array, ArrayNode):
-                    seeds[array.node] = conjugated(seed) + seeds.get(array.node, 0)
-            on_nodes = not all(map(_is_plain, args))
-            found = sweep(seeds, source.bit, on_nodes=on_nodes, stop_at=set(ends))
-        finally:
-            source.close()
-        return tuple(conjugated(found[end]) if end in found else None for end in ends)
+                    root, seed = array.node, conjugated(seed)
+                    seeds[root] = seeds[root] + seed if root in seeds else seed
+    finally:
+        source.close()
+    found = sweep(seeds, source.bit, on_nodes=on_nodes, stop_at=set(filter(None, ends)))
+    return tuple(conjugated(found[end]) if end in found else None for end in ends)
+
+
+def whole(function: Any) -> Operator:
+    """Make one node of a NumPy function, whose gradient comes from tracing it when it is needed."""
+
+    def rule(grad: Any, output: Any, *args: Any) -> tuple[Any, ...]:
+        with modes(lazy=False):
+            return pulled_back(function, [True] * len(args), grad, args)
 
     operator = Method(function)
     operator.joint_rule = rule
@@ -367,7 +389,7 @@ def identity(x: Any) -> Any:
 
 IDENTITY = Method(identity)
 IDENTITY.forward, IDENTITY.family, IDENTITY.trusted = identity, "identity", True
-IDENTITY.rules, IDENTITY.own_rules = (passed_on,), True
+IDENTITY.rules, IDENTITY.reads, IDENTITY.own_rules = (passed_on,), ((),), True
 IDENTITY.infer = lambda x: (x.shape, x.dtype)
 
 

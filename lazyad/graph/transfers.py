@@ -15,6 +15,7 @@ def to_device(x: Any, *, device: Device | None, source: Device | None) -> Any:
 TRANSFER = Method(to_device)
 TRANSFER.forward, TRANSFER.family, TRANSFER.trusted = to_device, "transfer", True
 TRANSFER.rules, TRANSFER.own_rules = (lambda g, y, x, device, source: moved(g, source),), True
+TRANSFER.reads = ((),)
 TRANSFER.infer = lambda x, device, source: (x.shape, x.dtype)
 
 

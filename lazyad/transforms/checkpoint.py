@@ -7,9 +7,9 @@ from typing import Any
 from lazyad.frontend import scoped
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.ledger import tick
-from lazyad.graph.nodes import ancestors
-from lazyad.graph.state import local
+from lazyad.graph.state import local, restoring_modes
 from lazyad.graph.trees import flatten
+from lazyad.ops.checkpoints import enclose
 from lazyad.transforms.transformed import transform
 
 
@@ -21,20 +21,14 @@ def checkpoint(fun: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @wraps(fun)
+    @restoring_modes
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         given = [item for item in flatten((args, kwargs))[0] if isinstance(item, ArrayNode)]
         if not (given or local.state.scope):
             return fun(*args, **kwargs)
         started = tick()
         result = scoped(fun, prunes=False)(*args, **kwargs)
-        # An argument that was written to is a result too.
-        kept = {item.node for item in flatten(result)[0] + given if isinstance(item, ArrayNode)}
-        for node in ancestors(kept, lambda node: node.serial > started):
-            is_array = type(node.shape) is tuple and node.shape != ()
-            if is_array and node.inputs and node.computed and node not in kept:
-                node.is_transient, node.output = True, None
-        if scope := local.state.scope:  # recomputing starts from these, so they may not be pruned
-            scope.watched[:] = [node for node in scope.watched if node not in kept]
+        enclose(flatten(result)[0] + given, started)  # an argument may have been written to
         return result
 
     return checkpointed

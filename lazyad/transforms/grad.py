@@ -1,14 +1,15 @@
 """Reverse-mode derivatives of scalar functions."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from operator import index as as_int
 from typing import Any
 
 from lazyad.errors import GradientMismatchError, located
 from lazyad.graph.arrays import type_name
-from lazyad.graph.collector import without_collection
+from lazyad.graph.collector import with_young_collections
 from lazyad.graph.ledger import ledger
+from lazyad.graph.state import restoring_modes
 from lazyad.graph.trees import unflatten
 from lazyad.transforms.tape import Tape
 from lazyad.transforms.transformed import transform
@@ -34,7 +35,8 @@ def value_and_grad(
     positions, several = as_positions(argnums)
 
     @wraps(fun)
-    @without_collection
+    @partial(with_young_collections, learns=True)
+    @restoring_modes
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         tape = Tape(fun, positions, has_aux, list(args), kwargs)
         _check_scalar(tape)
@@ -43,6 +45,7 @@ def value_and_grad(
             tape.keep(found)
         grads = unflatten(tape.input_outline, found)
         value = (tape.value(), tape.aux()) if has_aux else tape.value()
+        tape.release()
         return value, grads if several else grads[0]
 
     return value_and_gradient

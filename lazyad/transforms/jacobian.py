@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from lazyad.errors import LazyadError, UnsupportedError, located
+from lazyad.graph.collector import with_young_collections
 from lazyad.graph.nodes import Node, ancestors
+from lazyad.graph.state import restoring_modes
 from lazyad.graph.trees import unflatten
 from lazyad.transforms.grad import as_positions
 from lazyad.transforms.linearize import pushforward
 from lazyad.transforms.tape import Tape
 from lazyad.transforms.transformed import transform
-from lazyad.transforms.vmap import vmap
+from lazyad.transforms.vmap import on_batches
 
 Function = Callable[..., Any]
 # The basis is cut into batches whose intermediates have about this many elements in all.
@@ -63,7 +65,7 @@ def _images(linear: Function, ends: Sequence[Node], width: int) -> list[list[Any
             np.eye(count, prod(end.shape), first - start, end.dtype).reshape(count, *end.shape)
             for end, start in zip(ends, starts)
         ]
-        batches.append(vmap(linear, axis_size=count)(basis))
+        batches.append(on_batches(linear, basis, count))
     images = batches[0] if len(batches) == 1 else [np.concatenate(parts) for parts in zip(*batches)]
     return [[image[start:stop] for image in images] for start, stop in pairwise(starts)]
 
@@ -97,13 +99,17 @@ def jacobian(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = Fa
     positions, several = as_positions(argnums)
 
     @wraps(fun)
+    @with_young_collections
+    @restoring_modes
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         tape = Tape(fun, positions, has_aux, list(args), kwargs)
         _check(tape)
         rows = [unflatten(tape.input_outline, row) for row in _blocks(tape)]
         found = unflatten(tape.output_outline, [row if several else row[0] for row in rows])
         tape.keep(found)
-        return (found, tape.aux()) if has_aux else found
+        result = (found, tape.aux()) if has_aux else found
+        tape.release()
+        return result
 
     return derivatives
 

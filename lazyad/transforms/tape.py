@@ -1,28 +1,35 @@
-"""One call of a function, recorded at a derivative level of its own."""
+"""One call of a function, recorded at a derivative level of its own.
+
+A level is a bit that the call's inputs carry, and pass on to all that is computed from them. So
+nested transforms cannot confuse their derivatives. It is live only while the function runs.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from math import prod
 from typing import Any
+from weakref import ref
 
 import numpy as np
 from numpy import generic, ndarray
 
-from lazyad.frontend import scoped
-from lazyad.graph.arrays import as_numeric
+from lazyad.frontend import alias, scoped
 from lazyad.graph.cache import refresh_all
-from lazyad.graph.devices import device_of
+from lazyad.graph.capturing import SHARED_BYTES
+from lazyad.graph.escapes import make_escapes_constant
 from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, as_gradient, is_scalar, require_inexact, wrap
 from lazyad.graph.leaves import exposure
 from lazyad.graph.ledger import Source, ledger, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.record import plain
-from lazyad.graph.state import local
+from lazyad.graph.state import Scope, local
 from lazyad.graph.sweep import differentiated, sweep
-from lazyad.graph.trees import flatten, tree_map, unflatten
+from lazyad.graph.trees import flatten, tree_map, unflatten, unlabelled
 from lazyad.ops.aliasing import node_of
-from lazyad.transforms.borrowing import ARRAY_TYPES, BorrowedArrays, as_value
+from lazyad.ops.labelled import labelled_rules
+from lazyad.transforms.borrowing import BorrowedArrays, as_value
+from lazyad.transforms.forward import REGIONS
 
 # In elements per node. Working out a shape and a dtype takes longer than computing a small array.
 _WORTH_SKIPPING = 1000
@@ -39,21 +46,11 @@ def _checked_positions(positions: Sequence[int], count: int) -> list[int]:
     return found
 
 
-def borrowed(data: Any, borrowings: BorrowedArrays) -> Any:
-    """Let a function use and overwrite an argument at no cost to the caller."""
-    if (type(data) in ARRAY_TYPES and data.dtype.kind in "fiubc") or device_of(data):
-        return borrowings.add(data, wrap(leaf(as_numeric(data, copy=False))))
-    if type(data) is tuple:
-        return tuple([borrowed(item, borrowings) for item in data])
-    if isinstance(data, ArrayNode):
-        data.node.is_donatable = False
-        return borrowings.add(data, wrap(data.node))
-    return data
-
-
 def _input(primal: Any, level: Source) -> Any:
     if type(primal) is ndarray and primal.dtype in _PLAIN_FLOATS:
-        return wrap(leaf(primal, level, level.bit))
+        # The function may reach the caller's array by name, and store its parameters there.
+        is_small = primal.nbytes < SHARED_BYTES and primal.flags.c_contiguous
+        return wrap(leaf(primal.copy() if is_small else primal, level, level.bit))
     array = differentiated(primal if isinstance(primal, ArrayNode) else as_value(primal), level)
     require_inexact(array.node.dtype, "an argument", "or leave it out of argnums")
     return array
@@ -72,6 +69,8 @@ def outside(item: Any) -> Any:
 def _is_large(roots: Iterable[Node]) -> bool:
     """Tell whether a gradient that is only recorded for the compiler is better not computed."""
     order = ancestors(roots)
+    if any(node.inputs and node.operator.family in REGIONS for node in order):
+        return True
     # A write costs only what it changes.
     shapes = [node.shape for node in order if not (node.inputs and node.operator.in_place)]
     return sum(prod(s) for s in shapes if type(s) is tuple) >= _WORTH_SKIPPING * len(order)
@@ -79,6 +78,8 @@ def _is_large(roots: Iterable[Node]) -> bool:
 
 class Tape:
     _aux: Any
+    #: Its scope, if no outer one was open.
+    _scope: Scope | None = None
     inputs: list[Node]
 
     def __init__(
@@ -91,39 +92,70 @@ class Tape:
     ) -> None:
         positions = _checked_positions(argnums, len(args))
         state, level, borrowings = local.state, Source(may_share=False), BorrowedArrays()
-        self._level, self._borrowed, self._started = level, borrowings, tick()
-        before = state.lazy, state.allowed
-        state.lazy, state.allowed = False, state.allowed | level.bit
+        self.level, self._borrowed, self._started = level, borrowings, tick()
+        before = state.lazy, state.allowed, state.scope
         try:
-            primals, self.input_outline = flatten(tuple(map(args.__getitem__, positions)))
-            self.inputs, arrays = [], []
-            for primal in primals:
-                arrays.append(array := borrowings.add(primal, _input(primal, level)))
-                self.inputs.append(array.node)
-            for k, arg in enumerate(args if len(args) > len(positions) else ()):
-                if k not in positions:
-                    args[k] = borrowed(arg, borrowings)
-            for k, arg in zip(positions, unflatten(self.input_outline, arrays)):
+            state.lazy, state.allowed = False, state.allowed | level.bit
+            if state.scope is None:
+                self._scope = state.scope = Scope(prunes=True)
+                self._scope.recorded = []
+            primals, outline = flatten(tuple(map(args.__getitem__, positions)))
+            self.input_outline = unlabelled(outline)
+            arrays = self._inputs_for(primals, state.scope.recorded)
+            if len(args) > len(positions):
+                for k in set(range(len(args))).difference(positions):
+                    args[k] = borrowings.lend(args[k])
+            for k, arg in zip(positions, unflatten(outline, arrays)):
                 args[k] = arg
             for name, arg in kwargs.items():
-                kwargs[name] = borrowed(arg, borrowings)
+                kwargs[name] = borrowings.lend(arg)
+            self._before_call()
             result = scoped(fun)(*args, **kwargs)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError("with has_aux=True the function must return a pair (value, aux)")
             self.result, self._aux = result if has_aux else (result, None)
-            self._leaves, self.output_outline = flatten(self.result)
+            self._leaves, self._value_outline = flatten(self.result)
+            self.output_outline = unlabelled(self._value_outline)
             self.outputs = [*map(node_of, self._leaves)]
             if has_aux:
                 self._aux = tree_map(_settled, self._aux)
-            borrowings.written()
+            borrowings.check_writes(fun, (args, kwargs))
+            self._after_call()
         finally:
-            state.lazy, state.allowed = before
+            state.lazy, state.allowed, state.scope = before
             level.close()
+            borrowings.hand_back()
+
+    def _inputs_for(self, primals: Sequence[Any], recorded: list[Any] | None) -> list[Any]:
+        self.inputs, arrays = [], []
+        for primal in primals:
+            array, rules = _input(primal, self.level), labelled_rules[type(primal)]
+            if array.node.shape or array.node.device or type(primal) is ndarray:
+                alias(primal, array)
+            self._borrowed.add(primal, array)
+            arrays.append(array if rules is None else rules.relabelled(primal, array))
+            self.inputs.append(array.node)
+        if recorded is not None:
+            recorded += map(ref, self.inputs)
+        return arrays
+
+    def _before_call(self) -> None:
+        """For forward mode: the inputs are made, and the function is about to run."""
+
+    def _after_call(self) -> None:
+        """For forward mode: the function has returned, and the level is still live."""
+
+    def release(self) -> None:
+        """Drop the graph, which ends the use of this tape."""
+        scope, _level = self._scope, self.level  # its bit is not free until no node has it
+        self.__dict__ = {}
+        if scope is not None:
+            make_escapes_constant(scope)
 
     def value(self) -> Any:
         found = [*map(outside, self._leaves)]
         self._borrowed.end(found, self._started)
-        return unflatten(self.output_outline, found)
+        return unflatten(self._value_outline, found)
 
     def aux(self) -> Any:
         found = tree_map(outside, self._aux)
@@ -142,7 +174,7 @@ class Tape:
         seeds: dict[Node, Any] = {}
         state, sources, is_plain = local.state, 0, True
         for root, seed in zip(self.outputs, cotangents, strict=True):
-            if seed is not None and root.active & self._level.bit:
+            if seed is not None and root.active & self.level.bit:
                 if type(seed) is not root.dtype.type or root.shape:
                     seed = as_gradient(seed, root, "a cotangent")
                 seeds[root] = seeds[root] + seed if root in seeds else seed
@@ -151,7 +183,7 @@ class Tape:
                     sources, is_plain = sources | seed.node.sources, False
         if not sources & ledger.live:
             seeds = seeds if is_plain else {root: plain(seed) for root, seed in seeds.items()}
-            return self._gradients(sweep(seeds, self._level.bit, stop_at=set(self.inputs)))
+            return self._gradients(sweep(seeds, self.level.bit, stop_at=set(self.inputs)))
         for root in seeds:
             if state.scope is None or root.sources & exposure.bits or not root.computed:
                 refresh_all(root)
@@ -162,7 +194,7 @@ class Tape:
             for root, seed in seeds.items():
                 if not isinstance(seed, ArrayNode):
                     seeds[root] = wrap(leaf(np.array(seed)[()], unfolded))
-            found = sweep(seeds, self._level.bit, on_nodes=True, stop_at=set(self.inputs))
+            found = sweep(seeds, self.level.bit, on_nodes=True, stop_at=set(self.inputs))
             grads = self._gradients(found)
         finally:
             state.lazy = was_lazy
