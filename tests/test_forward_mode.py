@@ -215,7 +215,7 @@ def test_calls_that_are_lazy_or_made_in_a_thread():
 
 def test_an_outer_variable_gets_a_graph_without_cycles():
     w = la.Variable(W)
-    found = tangent(lambda x: np.exp(w * x), V)(X)
+    found = tangent(lambda x, w=w: np.exp(w * x), V)(X)
     w.value = 2 * W
     assert_allclose(found.forward(), slope(lambda x: np.exp(2 * W * x), X, V))
     watched = weakref.ref(w.node)

@@ -11,7 +11,7 @@ from typing import Any
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.nodes import Node, ancestors
 from lazyad.graph.record import apply
-from lazyad.graph.state import local
+from lazyad.graph.state import local, modes
 
 
 def last_uses(calls: Sequence[Any], kept: Container[Hashable]) -> list[list[Any]]:
@@ -75,12 +75,12 @@ def rewrite(
             values[parent] = lift(parent)
     allowed = state.allowed
 
-    def as_recorded(node: Node, operands: list[Any]) -> Any:
+    def stopping(node: Node, operands: list[Any]) -> Any:
         state.allowed = allowed & ~stopped_levels(node)
         return step(node, operands)
 
     try:
-        interpret(zip(order, order, last_uses(order, set(roots))), values, as_recorded)
+        interpret(zip(order, order, last_uses(order, set(roots))), values, stopping)
     finally:
         state.allowed = allowed
     return [values[root] for root in roots]
@@ -92,6 +92,11 @@ def stopped_levels(node: Node) -> int:
     for parent in node.inputs:
         reaching |= parent.active
     return reaching & ~node.active
+
+
+def as_recorded(node: Node) -> modes:
+    """Return the modes in which making a call again stops the gradients that it stopped."""
+    return modes(allowed=local.state.allowed & ~stopped_levels(node))
 
 
 def again(call: Any, arguments: Sequence[Any]) -> Any:

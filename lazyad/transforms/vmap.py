@@ -121,7 +121,12 @@ def _stacked(column: Sequence[Node], size: int, is_shared: bool) -> Operand:
 
 
 def _mapped(
-    fun: OnExample, batches: Sequence[Any], size: int, out_axes: Any, shared: Sequence[Any], borrowings: BorrowedArrays
+    fun: OnExample,
+    batches: Sequence[Any],
+    size: int,
+    out_axes: Any,
+    shared: Sequence[Any],
+    borrowings: BorrowedArrays,
 ) -> tuple[list[Any], Outline]:
     scope, first, failure = local.state.scope, None, None
     assert scope is not None
@@ -204,7 +209,9 @@ def _vmap(
         return fun(*(shared.get(k, x) for k, x in enumerate(own)), **keywords)
 
     try:
-        results, result_outline = _mapped(on_example, batches, sizes.pop(), out_axes, [*shared.values(), *leaves], borrowings)
+        results, result_outline = _mapped(
+            on_example, batches, sizes.pop(), out_axes, [*shared.values(), *leaves], borrowings
+        )
     finally:
         borrowings.hand_back()
     results = [outside(result) for result in results]
