@@ -45,9 +45,9 @@ class Scope:
         #: The latest guard, which leads back to the earlier ones.
         self.guards: tuple[Any, ...] = ()
         #: The calls that may raise, which count even if nothing uses their results.
-        #: They are listed only for whoever will make them again: jit, vmap or a region.
+        #: A transform lists them only for whoever will make them again: jit, vmap or a region.
         self.effects: list[Any] = []
-        self.keeps_effects = is_staging
+        self.keeps_effects = is_staging or not prunes
         #: The calls that were staged while NumPy's warnings were errors.
         self.may_warn: list[Any] = []
         #: How many draws lazyad.random has made from generators that outlive them.

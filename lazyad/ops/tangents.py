@@ -182,8 +182,14 @@ def _reduction(call: Call, tangents: Values, output: Any, values: Values) -> Any
     return np.sum(times_gradient(tangents[0], slopes), **call.params)
 
 
+def _as_node(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_as_node, value))
+    return value if isinstance(value, ArrayNode) else as_operand(leaf(value))
+
+
 def _transposed(call: Call, tangents: Values, output: Any, values: Values) -> Any:
-    values = [x if isinstance(x, ArrayNode) else as_operand(leaf(x)) for x in values]
+    output, *values = map(_as_node, (output, *values))
     node = outline_of(call, [x.node if isinstance(x, ArrayNode) else leaf(x) for x in values])
     transpose = partial(_transposed_at, node, tangents, output, values)
     return OnDemand(transpose, len(call.shape)) if type(call.shape) is list else transpose(None)
