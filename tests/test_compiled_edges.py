@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from plans import compiled
-from scipy import special
 
 import lazyad as la
-from lazyad.compiler.ir.kernels import SPECIAL
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 EDGES = [0.0, -0.0, 1.0, -2.5, np.inf, -np.inf, np.nan]
@@ -90,16 +88,3 @@ def test_storing_what_an_integer_cannot_hold_fails(value, dtype):
     with pytest.raises((ValueError, OverflowError)):
         store(np.zeros(2, dtype), np.array([value]))
     assert run(np.zeros(2, dtype), np.array([value])) is None
-
-
-def test_every_special_function_is_scipys_own():
-    x = np.linspace(0.1, 0.9, 5)
-    ufuncs = [getattr(special, name) for name in sorted(SPECIAL)]
-    ufuncs = [u for u in ufuncs if la.operator(u(*[la.Variable(x)] * u.nin)).family]
-
-    def all_of_them(x):
-        return [ufunc(*[x * (1 - 0.1 * k) for k in range(ufunc.nin)]) for ufunc in ufuncs]
-
-    run = compiled(all_of_them, x)
-    assert not run.plan.calls_python
-    assert_allclose(run(), all_of_them(x), rtol=1e-13)

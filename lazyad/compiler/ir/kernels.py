@@ -23,7 +23,8 @@ TRANSCENDENTAL = frozenset(
         *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "erf", "erfc"),
     }
 )
-#: These call scipy.special's C functions, which only the CPU can.
+#: These call scipy.special's C functions. One that can hang on inf, as hyp1f1 does, must not be
+#: among them, since a plan may compute values that it then discards.
 SPECIAL = frozenset(
     {
         *("logit", "exp10", "exprel", "boxcox", "entr", "rel_entr", "kl_div", "huber"),
@@ -38,7 +39,7 @@ SPECIAL = frozenset(
         *("boxcox1p", "inv_boxcox", "inv_boxcox1p", "pseudo_huber"),
         *("ellipk", "ellipkm1", "ellipe", "ellipkinc", "ellipeinc"),
         *("elliprc", "elliprd", "elliprf", "elliprg", "elliprj"),
-        *("hyp0f1", "hyp1f1", "hyp2f1", "hyperu"),
+        *("hyp0f1", "hyp2f1"),
     }
 )
 #: The elementwise instructions, named as NumPy's ufuncs, with the kinds of dtype that they take.
