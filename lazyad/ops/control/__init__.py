@@ -1,5 +1,5 @@
 """Loops and branches as regions: nodes that own a subgraph. Also their derivatives."""
 
-from lazyad.ops.control import primitives, pullbacks
+from lazyad.ops.control import primitives, rules
 
-__all__ = ["primitives", "pullbacks"]
+__all__ = ["primitives", "rules"]

@@ -159,12 +159,10 @@ class ReversedLoop:
     """
 
     def __init__(self, loop: Op, outer: Adjoints, extra: Sequence[Var]) -> None:
-        pairs = enumerate(zip(loop.outputs, loop.blocks[0].parameters))
-        #: The positions of the carried values that have adjoints.
-        self.active = [k for k, (a, b) in pairs if a.is_active or b.is_active]
+        self._active = loop.active_positions
         self._loop, self._outer = loop, outer
-        self._first = [*extra, *(outer.take_dense(loop.outputs[k]) for k in self.active)]
-        carried = *extra, *(loop.outputs[k] for k in self.active)
+        self._first = [*extra, *(outer.take_dense(loop.outputs[k]) for k in self._active)]
+        carried = *extra, *(loop.outputs[k] for k in self._active)
         self.body = loop_body(var.form for var in carried)
         self.counter, *rest = self.body.parameters
         self.extra, self._incoming = rest[: len(extra)], rest[len(extra) :]
@@ -173,15 +171,15 @@ class ReversedLoop:
 
     def enter(self, ends: Sequence[Var]) -> None:
         """Say which variables hold the carried values after the steps that the body reverses."""
-        for k, grad in zip(self.active, self._incoming):
+        for k, grad in zip(self._active, self._incoming):
             self.adjoints.add(ends[k], grad)
 
     def leave(self, starts: Sequence[Var], extra: Sequence[Var], steps: Var, bound: int) -> Op:
         """Say which hold them before those steps, and append the loop."""
-        self.body.results += [*extra, *(self.adjoints.take_dense(starts[k]) for k in self.active)]
+        self.body.results += [*extra, *(self.adjoints.take_dense(starts[k]) for k in self._active)]
         op = Block().loop(steps, self._first, self.body, bound)
         self._accumulators.carry(op)
-        for k, grad in zip(self.active, op.outputs[1 + len(extra) :]):
+        for k, grad in zip(self._active, op.outputs[1 + len(extra) :]):
             self._outer.add(self._loop.inputs[k], grad)
         return op
 

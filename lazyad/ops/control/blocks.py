@@ -110,6 +110,12 @@ class Op:
         """How often a loop's body has run, or else a negative number for never."""
         return self.inputs[0] if self.is_counted else self.outputs[0]
 
+    @property
+    def active_positions(self) -> list[int]:
+        """The outputs that have derivatives, or for a loop the carried values that do."""
+        starts = self.blocks[0].parameters if self.is_loop else self.outputs
+        return [k for k, var in enumerate(self.outputs) if var.is_active or starts[k].is_active]
+
     def add_output(self, form: Form) -> Var:
         self.outputs.append(output := Var(form))
         output.op = self

@@ -111,8 +111,8 @@ class Checkpointed:
 
     def _as_state(self, variables: list[Var]) -> list[Var]:
         """Between segments a carried value has an adjoint, even if its first or last has none."""
-        for var, *same in zip(variables, self._loop.outputs, self._loop.blocks[0].parameters):
-            var.is_active = any(other.is_active for other in same)
+        for k in self._loop.active_positions:
+            variables[k].is_active = True
         return variables
 
     def _rerun(self, block: Block, first: Sequence[Var], steps: Var, bound: int) -> Op:

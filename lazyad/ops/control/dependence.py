@@ -55,7 +55,7 @@ def _derivative_edges(ops: Iterable[Op]) -> Iterator[Edge]:
                 yield from _derivative_edges(block.ops)
             continue
         inputs: Iterable[Var] = op.inputs
-        if operator.own_rules and operator.rules:
+        if operator.own_rules and operator.rules and not operator.tangent_rule:
             inputs = compress(inputs, operator.rules)
         yield from ((var, op) for var in inputs if _is_inexact(var))
         yield from ((op, var) for var in op.outputs if _is_inexact(var))

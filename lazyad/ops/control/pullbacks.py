@@ -5,7 +5,7 @@ gives the gradients of the arguments that are `wanted`. Since it stays whole whi
 act on it, none of them meets a tape, and the memory budget holds for the final program.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
@@ -163,18 +163,6 @@ def region_graph(operator: Operator, head: Any, settings: Mapping[str, Any]) -> 
     if operator is LOOP and head is not None and head == settings["bound"]:
         first = int(head)  # the compiler does more with a number of steps that it knows
     return _one_call(operator, first, *settings.items())
-
-
-def _region_rule(operator: Operator) -> Callable[..., Any]:
-    def rule(wanted: Sequence[bool], grad: Any, output: Any, *arrays: Any, **settings: Any) -> Any:
-        return gradients(region_graph(operator, arrays[0], settings), wanted, arrays, grad)
-
-    return rule
-
-
-for _operator in LOOP, BRANCH:
-    _operator.region_rule, _operator.differentiable = _region_rule(_operator), True
-    _operator.reads = (range(1, 1 << 30),)
 
 
 def shared_passes(order: Iterable[Node]) -> dict[Node, Node]:

@@ -23,9 +23,8 @@ def _addends(op: Op) -> list[Var]:
 
 
 def _only_adds_to(op: Op, sums: Container[Vertex]) -> bool:
-    for k, output in enumerate(op.outputs):
-        is_active = output.is_active or (op.is_loop and op.blocks[0].parameters[k].is_active)
-        if is_active and output in sums:
+    for k in op.active_positions:
+        if op.outputs[k] in sums:
             if op.blocks:
                 ends = [block.results[k] for block in op.blocks] + op.inputs[k : k + op.is_loop]
                 is_kept = all(end in sums for end in ends)
@@ -41,9 +40,7 @@ def sum_position(op: Op) -> int | None:
     """Return the position of that number, if this is such a loop."""
     if not op.is_loop:
         return None
-    body = op.blocks[0]
-    pairs = enumerate(zip(body.parameters, op.outputs))
-    active = [k for k, (a, b) in pairs if a.is_active or b.is_active]
+    body, active = op.blocks[0], op.active_positions
     if len(active) != 1:
         return None
     total, result = body.parameters[active[0]], body.results[active[0]]
