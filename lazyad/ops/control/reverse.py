@@ -27,6 +27,8 @@ from lazyad.ops.control.tapes import Mirror, Tapes
 from lazyad.ops.control.undoing import find_histories, undo
 
 _BORROWED = frozenset({"elementwise", "python", "scalar"})
+# Tapes beyond the cache can cost more than running a cheap loop twice, in segments that stay in it.
+_CACHE_BYTES, _MANY_STEPS = 48 << 20, 64
 
 
 class _Nest:
@@ -196,7 +198,10 @@ class Reversal:
         while True:
             nest = _Nest(self, region, adjoints, reruns, budget // 2)
             room = max(budget - nest.rerun_bytes, budget // 2)
+            is_wasteful = region.bound >= _MANY_STEPS and nest.tape_bytes > _CACHE_BYTES
             if nest.tape_bytes <= room:
+                if is_wasteful and nest.tapes.is_quicker_to_rerun:
+                    break
                 return nest.install(), nest.tape_bytes + nest.rerun_bytes
             share = room // 4 if region.bound > 1 else room
             if not (costly := _costly_loops(nest.tapes, region, share * region.bound)):
