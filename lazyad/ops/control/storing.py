@@ -15,7 +15,7 @@ from lazyad.ops.control.blocks import Op, Var
 
 _FREE = frozenset({"scalar", "identity", "view"})
 _ONE_PASS = frozenset({"reduction", "scan", "join", "write"})
-_SLOW = {np.divide: 5, np.sqrt: 5, np.reciprocal: 5, np.floor_divide: 12, np.remainder: 12}
+_SLOW: dict[object, int] = {np.divide: 5, np.sqrt: 5, np.reciprocal: 5, np.floor_divide: 12, np.remainder: 12}
 _QUICK = """add subtract multiply negative positive absolute fabs square sign copysign conjugate
 real imag maximum minimum fmax fmin floor ceil trunc rint less less_equal greater greater_equal
 equal not_equal isnan isinf isfinite logical_not logical_and logical_or logical_xor invert
@@ -27,6 +27,17 @@ _LONG = 32
 
 def storing_cost(var: Var) -> float:
     return 0.3 + 0.2 * var.nbytes
+
+
+def _steps_of(function: object, last: Var, output: Var) -> int:
+    """Return how many additions an elementwise function is worth. `last` is its last input."""
+    if function in _QUICK_FUNCTIONS:
+        return 1
+    if last.constant is not None and not last.form.shape:
+        is_square = function is np.power and last.constant == 2
+        if is_square or output.form.dtype.kind in "iu":  # dividing by a constant is a product
+            return 2
+    return _SLOW.get(function, 40)
 
 
 def computing_cost(op: Op) -> float:
@@ -42,9 +53,7 @@ def computing_cost(op: Op) -> float:
         return size * (0.7 if is_gather else 0.08 if len(op.inputs) > 1 else 0)
     if family in ("elementwise", "python"):
         function = operator.ufunc or operator.function
-        is_square = function is np.power and op.inputs[1].is_number and op.inputs[1].constant == 2
-        is_quick = function in _QUICK_FUNCTIONS or is_square
-        return each * size * (1 if is_quick else _SLOW.get(function, 40))
+        return each * size * _steps_of(function, op.inputs[-1], op.outputs[0])
     if family in _ONE_PASS:
         return each * max(size, op.inputs[0].size)
     if family == "matmul":
