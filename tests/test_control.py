@@ -133,7 +133,9 @@ def iterated(control, x, steps, bound):
 
 
 @pytest.mark.parametrize("nbytes", [1, 150, 400, 3000])
-@pytest.mark.parametrize(("steps", "bound"), [(1, UNBOUNDED), (157, UNBOUNDED), (90, 200), (64, 64)])
+@pytest.mark.parametrize(
+    ("steps", "bound"), [(1, UNBOUNDED), (157, UNBOUNDED), (90, 200), (64, 64)]
+)
 def test_any_length_fits_any_budget(steps, bound, nbytes):
     x = np.array([0.3, 1.2])
     expected = la.grad(lambda x: iterated(WrittenOut, x, steps, bound))(x)
@@ -143,7 +145,7 @@ def test_any_length_fits_any_budget(steps, bound, nbytes):
 
 
 def test_checkpoints_recompute_little():
-    """With 8 slots, 4 passes reverse C(12, 4) = 495 steps. From the start each time would be 250."""
+    """With 8 slots, 4 passes reverse C(12, 4) = 495 steps. Starting over would take 250."""
     calls = []
 
     def counted(y):
@@ -255,7 +257,9 @@ def test_a_hessian_and_a_third_derivative():
 
 def test_examples_that_go_the_same_way_share_one_loop():
     def decay(x, steps):
-        return repeat(steps, lambda k, y: [either(k > 1, lambda: y * x, lambda: y + x)], ZERO, bound=9)
+        return repeat(
+            steps, lambda k, y: [either(k > 1, lambda: y * x, lambda: y + x)], ZERO, bound=9
+        )
 
     graph, _ = staged(decay, Form.of(ZERO), Form.of(np.int64(0)))
     loop = Block.opened(vectorised(graph, (True, False), 7)).ops[-1]

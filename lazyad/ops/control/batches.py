@@ -20,7 +20,7 @@ from lazyad.ops.control.dependence import Vertex, marker_edges, reached, value_e
 from lazyad.ops.control.pullbacks import CACHED, Flags
 from lazyad.ops.control.simplifying import simplify
 
-# In elements. Arrays this long fill the vectors by themselves, and a batch of them leaves the cache.
+# In elements. Arrays this long fill the vectors alone, and a batch of them leaves the cache.
 _LONG = 1 << 12
 
 
@@ -70,7 +70,7 @@ class _Batching:
         def rule(*arrays: Any) -> Sequence[Any]:
             operands = [Operand(x, var in self._batches) for x, var in zip(arrays, op.inputs)]
             found = batched(op.recipe, operands, self._size)
-            return found if type(op.recipe.shape) is list else [found]  # type: ignore[no-any-return]
+            return found if type(op.recipe.shape) is list else [found]
 
         start, inputs = len(block.ops), [self._batches.get(var, var) for var in op.inputs]
         found = block.stage(rule, *inputs, has_effects=True)

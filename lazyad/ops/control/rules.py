@@ -19,7 +19,14 @@ from lazyad.ops.batching import Operand
 from lazyad.ops.control.batches import mapped, vectorised
 from lazyad.ops.control.forward import with_tangents
 from lazyad.ops.control.primitives import BRANCH, LOOP
-from lazyad.ops.control.pullbacks import PULLBACK, Flags, gradients, present, region_graph, scattered
+from lazyad.ops.control.pullbacks import (
+    PULLBACK,
+    Flags,
+    gradients,
+    present,
+    region_graph,
+    scattered,
+)
 
 Values = Sequence[Any]
 
@@ -68,7 +75,7 @@ def _second_gradients(
     seeded: Flags,
     value_seeds: Values,
 ) -> list[Any]:
-    """Differentiate `value_seeds . f(x) + seeds . f'(x) directions`. `arrays` are x and the seeds."""
+    """Differentiate `value_seeds . f(x) + seeds . f'(x) directions`. `arrays` are x and seeds."""
     count = len(graph.parameters)
     if not any(moving := present(directions)):
         return gradients(graph, wanted, arrays[:count], value_seeds)

@@ -15,7 +15,13 @@ from lazyad.ops.control.blocks import Op, Var
 
 _FREE = frozenset({"scalar", "identity", "view"})
 _ONE_PASS = frozenset({"reduction", "scan", "join", "write"})
-_SLOW: dict[object, int] = {np.divide: 5, np.sqrt: 5, np.reciprocal: 5, np.floor_divide: 12, np.remainder: 12}
+_SLOW: dict[object, int] = {
+    np.divide: 5,
+    np.sqrt: 5,
+    np.reciprocal: 5,
+    np.floor_divide: 12,
+    np.remainder: 12,
+}
 _QUICK = """add subtract multiply negative positive absolute fabs square sign copysign conjugate
 real imag maximum minimum fmax fmin floor ceil trunc rint less less_equal greater greater_equal
 equal not_equal isnan isinf isfinite logical_not logical_and logical_or logical_xor invert

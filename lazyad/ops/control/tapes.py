@@ -99,7 +99,9 @@ class Tapes:
         """Tell whether running the region again takes clearly less than filling its tapes."""
         places, ops = self._places, (op for op in self._order if op.outputs and not op.blocks)
         needed = needed_for(self.stored, value_edges([self._mirror.region]))
-        running = sum(places[op.outputs[0]].frequency * computing_cost(op) for op in ops if op in needed)
+        running = sum(
+            places[op.outputs[0]].frequency * computing_cost(op) for op in ops if op in needed
+        )
         return 2 * running < sum(places[var].frequency * storing_cost(var) for var in self.stored)
 
     def regions_around(self, var: Var) -> tuple[Op, ...]:
