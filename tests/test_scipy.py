@@ -11,7 +11,7 @@ import pytest
 import scipy
 from helpers import assert_differentiates, mix
 from numpy.testing import assert_allclose
-from scipy import sparse, special
+from scipy import linalg, sparse, special
 from scipy.linalg import cho_factor, cho_solve
 from scipy.special import logsumexp
 
@@ -26,6 +26,45 @@ def test_functions_imported_by_name():
         return logsumexp(cho_solve(cho_factor(np.outer(x, x) + np.eye(3)), x))
 
     assert_differentiates(f, X, X[::-1])
+
+
+SQUARE, SAMPLE = np.sin(np.arange(9.0) ** 2).reshape(3, 3), np.cos(np.arange(8.0) ** 2)
+# These have no rule: SciPy's own Python runs on the nodes.
+IN_PYTHON = {
+    special: {
+        "assoc_laguerre": lambda p: (p, 2, 1),
+        "comb perm": lambda p: (p + 3, 2),
+        "factorial sinc": lambda p: (p,),
+        "ivp jvp kvp yvp": lambda p: (1, p),
+    },
+    linalg: {
+        "block_diag khatri_rao expm_frechet": lambda p: (SQUARE * p, SQUARE),
+        "coshm sinhm tanm": lambda p: (SQUARE * p,),
+        "companion": lambda p: (p,),
+        "diagsvd": lambda p: (p, 3, 4),
+        "solve_circulant": lambda p: (p, X),
+    },
+    stats: {
+        "circmean entropy gmean hmean kurtosis sem skew variation zscore": lambda p: (
+            np.outer(p, X).ravel() ** 0.5,
+        ),
+        "boxcox yeojohnson": lambda p: (X, p[0]),
+        "wasserstein_distance": lambda p: (p, SAMPLE),
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        pytest.param(getattr(module, name), arguments, id=name)
+        for module, cases in IN_PYTHON.items()
+        for names, arguments in cases.items()
+        for name in names.split()
+    ],
+)
+def test_scipys_own_python(function, arguments):
+    assert_differentiates(lambda p: mix(function(*arguments(p))), X)
 
 
 @pytest.mark.parametrize("kind", [sparse.csr_array, sparse.coo_matrix, sparse.dia_array])

@@ -245,5 +245,5 @@ def norm(
 ) -> Any:
     found = np.linalg.norm(a := operand(a, check_finite), ord, axis, keepdims)
     # The norms that come from BLAS and LAPACK are Python's floats.
-    is_number = type(linalg.norm(np.ones((1,) * a.ndim, a.dtype), ord, axis, keepdims)) is float
+    is_number = type(linalg.norm(np.ones((2,) * a.ndim, a.dtype), ord, axis, keepdims)) is float
     return call(AS_NUMBER, cast(found, np.float64)) if is_number else found

@@ -47,6 +47,7 @@ def _binomial_tail(incomplete: Any, beyond: float) -> Formula:
 
 _core("_beta_pdf", "probability positive positive", lambda x, a, b: beta_density(a, b, x))
 _core("_beta_ppf", "probability above_one above_one", lambda q, a, b: sp.betaincinv(a, b, q))
+_core("_ncx2_cdf", "positive order positive", sp.chndtr)
 _core("_cauchy_ppf", "probability real positive", lambda q, loc, scale: loc - scale * _cot(q))
 _core("_cauchy_isf", "probability real positive", lambda q, loc, scale: loc + scale * _cot(q))
 _COUNTS = "index 5 probability"

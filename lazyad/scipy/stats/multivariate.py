@@ -24,7 +24,7 @@ _NORMAL, _PSD = type(stats.multivariate_normal), _multivariate._PSD
 _DEFINITE = arr(3, 3, domain="definite")
 
 
-@implements(_PSD.__init__, arrays=0, samples=())
+@replaces(_PSD.__init__)
 def _factorise(
     self: Any,
     M: Any,
@@ -34,6 +34,9 @@ def _factorise(
     check_finite: bool = True,
     allow_singular: bool = True,
 ) -> None:
+    if not holds_node(M := all_live(M)):
+        _PSD.__init__(self, M, cond, rcond, lower, check_finite, allow_singular)
+        return
     matrix = operand(M, check_finite)
     values = np.linalg.eigvalsh(matrix, "L" if lower else "U")
     noise = rewritten(_multivariate._eigvalsh_to_eps)(values, cond, rcond)

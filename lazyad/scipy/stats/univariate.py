@@ -8,14 +8,13 @@ instead, and hand the formulas a harmless point in place of each one that is out
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib import import_module
 from math import inf, log, nan, pi, prod
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
-from lazyad.frontend import rewritten, routed
+from lazyad.frontend import routed
 from lazyad.frontend.promotion import all_live
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.ledger import tick
@@ -37,8 +36,8 @@ LIMITS |= {"cdf": (0, 1), "logcdf": (-inf, 0), "sf": (1, 0), "logsf": (0, -inf)}
 _SPECIAL_AT_ZERO = dict.fromkeys(["genextreme", "genpareto", "kappa4", "skewnorm"], 1e-4)
 _SPECIAL_AT_ZERO["pearson3"] = 5e-3
 # Their formulas only broadcast, so what depends on a single shape alone is computed once.
-_NAMES = """bernoulli beta betabinom binom chi chi2 f gamma genextreme gennorm genpareto geom invgamma
-invgauss lognorm nbinom pareto poisson t vonmises weibull_min"""
+_NAMES = """bernoulli beta betabinom binom chi chi2 f gamma genextreme gennorm genpareto geom
+invgamma invgauss lognorm nbinom pareto poisson t vonmises weibull_min"""
 _ELEMENTWISE = frozenset(type(getattr(stats, name)) for name in _NAMES.split())
 
 
@@ -264,35 +263,34 @@ def _log_gauss_mass(a: Any, b: Any) -> Any:
     return np.real(np.where(high <= 0, in_tail, np.log1p(-sp.ndtr(low) - sp.ndtr(-high))))
 
 
-def _select_lazily() -> None:
-    """Let SciPy's `apply_where` evaluate both sides, as it does for other lazy arrays."""
-    try:
-        original = import_module("scipy._lib.array_api_extra").apply_where
-    except (ImportError, AttributeError):  # before SciPy 1.16 the masks stay, and are guarded
-        return
+def _select(cond: Any, arrays: Sequence[Any], first: Any, second: Any, fill: Any) -> Any:
+    """Evaluate both sides of a choice, as SciPy does for other lazy arrays, in place of masks.
 
-    @implements(original, arrays=0, samples=[sample(MASK, (arr(3, 4),), np.sin, np.cos)])
-    def apply_where(
-        cond: Any, args: Any, f1: Any, f2: Any = None, /, *, fill_value: Any = None, xp: Any = None
-    ) -> Any:
-        # The arguments are not broadcast first, so what depends only on a shape is computed once.
-        arrays = list(args) if isinstance(args, tuple) else [args]
-        if not isinstance(cond, ArrayNode) and 0 < np.count_nonzero(cond) < np.size(cond):
-            return all_live(rewritten(original)(cond, args, f1, f2, fill_value=fill_value, xp=xp))
-        is_node, shape = (
-            isinstance(cond, ArrayNode),
-            np.broadcast_shapes(*map(np.shape, [cond, *arrays])),
-        )
-        with np.errstate(all="ignore"):
-            first = _run(f1, *arrays) if is_node or np.any(cond) or f2 is None else 0.0
-            second = (
-                fill_value
-                if f2 is None
-                else _run(f2, *arrays)
-                if is_node or not np.any(cond)
-                else 0.0
-            )
-        return np.where(np.broadcast_to(cond, shape), first, second)
+    The arguments are not broadcast, so what depends only on a shape is computed once.
+    """
+    shape = np.broadcast_shapes(*map(np.shape, [cond, *arrays]))
+    is_open = isinstance(cond, ArrayNode)
+    with np.errstate(all="ignore"):
+        if second is not None:
+            fill = _run(second, *arrays) if is_open or not np.all(cond) else 0.0
+        chosen = _run(first, *arrays) if is_open or np.any(cond) else 0.0
+    return np.where(np.broadcast_to(cond, shape), chosen, fill)
 
 
-_select_lazily()
+def _apply_where(
+    cond: Any, args: Any, f1: Any, f2: Any = None, /, *, fill_value: Any = None, xp: Any = None
+) -> Any:
+    return _select(cond, args if isinstance(args, tuple) else [args], f1, f2, fill_value)
+
+
+def _lazywhere(cond: Any, arrays: Any, f: Any, fillvalue: Any = None, f2: Any = None) -> Any:
+    return _select(cond, arrays, f, f2, fillvalue)
+
+
+_OWN: Any = stats._continuous_distns
+if hasattr(_OWN, "_lazywhere"):  # before SciPy 1.16
+    _samples = [sample(MASK, (arr(3, 4),), np.sin, f2=np.cos)]
+    implements(_OWN._lazywhere, arrays=0, samples=_samples)(_lazywhere)
+else:
+    _samples = [sample(MASK, (arr(3, 4),), np.sin, np.cos)]
+    implements(_OWN.xpx.apply_where, arrays=0, samples=_samples)(_apply_where)
