@@ -11,7 +11,7 @@ import pytest
 import scipy
 from helpers import assert_differentiates, mix
 from numpy.testing import assert_allclose
-from scipy import linalg, sparse, special
+from scipy import linalg, sparse, special, stats
 from scipy.linalg import cho_factor, cho_solve
 from scipy.special import logsumexp
 

@@ -13,11 +13,15 @@ import numpy as np
 from lazyad.graph.arrays import has_nan
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.record import apply
+from lazyad.graph.state import local
 from lazyad.ops.declare import broadcasting
+
+#: By name: what the primitive computes.
+_FORWARDS: dict[str, Callable[[Any, Any], Any]] = {}
 
 
 def _absorbing(name: str, combine: Callable[[Any, Any], Any], *, both: bool) -> Callable[..., Any]:
-    def product(g: Any, d: Any) -> Any:
+    def forward(g: Any, d: Any) -> Any:
         if isinstance(g, ArrayNode) or isinstance(d, ArrayNode):
             return apply(operators[name], (g, d))
         result = combine(g, d)
@@ -25,8 +29,10 @@ def _absorbing(name: str, combine: Callable[[Any, Any], Any], *, both: bool) -> 
             return result
         return np.where((g == 0) | (d == 0) if both else g == 0, 0, result)[()]
 
-    product.__name__ = name
-    product.plain = combine  # type: ignore[attr-defined]
+    def product(g: Any, d: Any) -> Any:
+        return combine(g, d) if local.state.defers_nan_checks else forward(g, d)
+
+    product.__name__, _FORWARDS[name] = name, forward
     return product
 
 
@@ -58,3 +64,5 @@ operators = {
         ufunc=np.multiply,
     ),
 }
+for _name, _forward in _FORWARDS.items():
+    operators[_name].forward = _forward

@@ -67,6 +67,3 @@ def beyond_kink(result: Any, g: Any, distance: Any, x: Any, *, is_steep: bool = 
 def steeply(g: Any, run: Any) -> Any:
     """Return `g / run`, for a rule whose slope is infinite where `run` is 0."""
     return beyond_kink(over(g, run), g, run, run, is_steep=True)
-
-
-steeply.plain = over.plain  # type: ignore[attr-defined]
