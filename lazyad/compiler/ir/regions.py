@@ -87,6 +87,7 @@ class Loop:
         self.program = program
         self.body = program.enter(is_loop=True, is_sure=fewest > 0)
         self.region = Region(steps, [self.body], bound=min(bound, most), location=location)
+        self.body.runs *= self.region.bound
         self.counter = self.carry(program.scalar(0, INDEX))
         program.ranges.limit(self.counter, steps, self.region.bound, -1)
 

@@ -39,9 +39,9 @@ FREE = frozenset({"scalar", "empty", "view", "reshape"})
 SHORT = 4
 #: In a loop, a tensor of up to so many elements is written out, and kept in registers.
 UNROLLED = 16
-_NEVER_MOVED = frozenset({"region", "outcome", "parameter", "yield", "python"})
+_NEVER_MOVED = frozenset({"region", "outcome", "parameter", "yield"})
 # Moved to where they would not have run, these could fail, or hang on bad data.
-_NEVER_SPECULATED = frozenset({"check", "library"})
+_NEVER_SPECULATED = frozenset({"check", "library", "python"})
 _CHEAP_TO_SPECULATE = 64  # elements
 
 
@@ -54,6 +54,8 @@ class Block:
         #: How many blocks, and how many loops, it lies in.
         self.level: int = parent.level + 1 if parent else 0
         self.loops: int = parent.loops + is_loop if parent else 0
+        #: The most times that it can run.
+        self.runs: int = parent.runs if parent else 1
         self.tensors: list[Tensor] = []
         #: What must run although no output needs it.
         self.effects: list[Tensor] = []
@@ -167,7 +169,8 @@ class Program:
     def _home(self, tensor: Tensor) -> Block:
         """Return the block outside as many loops as the tensor does not depend on."""
         home = block = self.block
-        if tensor.op in _NEVER_MOVED:
+        # A user's function may have effects of its own, such as counting its calls.
+        if tensor.op in _NEVER_MOVED or (tensor.op == "python" and not tensor.attr.is_pure):
             return home
         level = max([self._floor, *(arg.block.level for arg in tensor.args)])
         is_free = tensor.op in FREE or tensor.op == "constant"

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.compiler.ir.buffers import Buffer
 from lazyad.graph.arrays import PYTHON_NUMBERS, Shape
 from lazyad.graph.cache import Recipe, evaluate
 from lazyad.graph.devices import OnDevice
@@ -50,8 +49,12 @@ class PythonCall(NamedTuple):
     operands: Sequence[Operand]
     results: Sequence[tuple[Shape, Any]]
 
+    @property
+    def is_pure(self) -> bool:
+        return bool(self.recipe.operator.trusted)
+
     def run(
-        self, buffers: Sequence[Buffer], read: Callable[[Buffer, Operand], Any]
+        self, buffers: Sequence[Any], read: Callable[[Any, Operand], Any]
     ) -> Sequence[Any] | None:
         """Return the outputs, or None if it raises: a run with NumPy then raises that again."""
         rest = iter(buffers)

@@ -5,6 +5,7 @@ them if it has several outputs. It raises NoLoweringError to let the node run th
 """
 
 from collections.abc import Callable
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from lazyad.compiler.lowering.elementwise import (
 from lazyad.compiler.lowering.subscripts import lower_read, lower_search, lower_write
 from lazyad.graph.arrays import Shape
 from lazyad.graph.nodes import Node, number_type
+from lazyad.ops.indexing import LAST_WRITES
 
 if TYPE_CHECKING:
     from lazyad.compiler.lowering.nodes import Lowering
@@ -138,6 +140,17 @@ def _write(lowering: "Lowering", node: Node) -> Tensor:
     return lower_write(program, base, arrays, value, add=add, **node.params)
 
 
+def _last_writes(lowering: "Lowering", node: Node) -> Tensor:
+    """Write each position's own number, and see which are still there."""
+    program, arrays = lowering.program, list(map(lowering.tensor, node.inputs))
+    if node.operator is not LAST_WRITES or all(array.op == "constant" for array in arrays):
+        raise NoLoweringError
+    shape, index = node.params["shape"], node.params["index"]
+    numbers = program.constant(np.arange(prod(node.shape), dtype=INDEX).reshape(node.shape))
+    last = lower_write(program, program.unfilled(shape, INDEX), arrays, numbers, index, add=False)
+    return program.map("equal", BOOL, lower_read(program, last, arrays, index), numbers)
+
+
 def _join(lowering: "Lowering", node: Node) -> Tensor:
     program, axis, start = lowering.program, node.params["axis"], 0
     parts = [program.cast(lowering.tensor(parent), node.dtype) for parent in node.inputs]
@@ -232,6 +245,7 @@ LOWERINGS: dict[str, Lower] = {
     "getitem": _getitem,
     "guard": _guard,
     "join": _join,
+    "numpy": _last_writes,
     "position": _position,
     "python": _python,
     "reduction": _reduction,

@@ -19,6 +19,8 @@ from lazyad.graph.nodes import Node
 _SMALL_ORDER = 4
 #: The same may go for larger ones, in a stack that repays the time to compile them.
 _MOST_COLUMNS, _TALL_STACK = 8, 64
+#: Or in a long loop, where LAPACK's calls would cost more than its arithmetic.
+_ORDER_IN_A_LOOP, _MANY_STEPS = 6, 4096
 #: BLAS takes the products whose operands outgrow the cache, and so need its blocking.
 _BLAS_BYTES = 1 << 21
 _BLAS_SIDE = 64
@@ -203,7 +205,8 @@ def _sliding_sums(program: Program, a: Tensor, v: Tensor, mask: Tensor | None = 
 
 def _is_written_out(program: Program, batch: Shape, n: int) -> bool:
     is_tall = prod(batch) >= _TALL_STACK
-    return n <= (program.target.largest_unrolled_stack if is_tall else _SMALL_ORDER)
+    is_hot = program.block.runs >= _MANY_STEPS and n <= _ORDER_IN_A_LOOP
+    return n <= (program.target.largest_unrolled_stack if is_tall or is_hot else _SMALL_ORDER)
 
 
 def _entries(program: Program, matrices: Tensor) -> Rows:

@@ -44,6 +44,17 @@ def _type_seen(node: Node) -> type:
     return number_type(node) or (np.ndarray if is_array else node.dtype.type)
 
 
+def _folded(call: PythonCall, args: Sequence[Tensor]) -> Sequence[Any] | None:
+    """Make a call now, if all that it is given in a region's body has turned out constant."""
+    is_known = all(arg.op in ("constant", "scalar") for arg in args)
+    is_real = all(operand.shape is None or operand.dtype.kind != "c" for operand in call.operands)
+    if not (is_known and is_real and call.is_pure) or call.recipe.device:
+        return None
+    found = call.run(args, lambda tensor, x: x.as_seen(np.broadcast_to(tensor.attr, tensor.shape)))
+    is_as_typed = found and [(np.shape(y), np.result_type(y)) for y in found] == call.results
+    return found if is_as_typed else None
+
+
 class Lowering:
     """Adds nodes to a program. One that it is not given is a constant."""
 
@@ -71,7 +82,7 @@ class Lowering:
 
     def may_be_native(self, node: Node) -> bool:
         family = node.operator.family
-        return family == "fourier" or (family in LOWERINGS and family not in REGIONS)
+        return family == "fourier" or (family in LOWERINGS and family not in (*REGIONS, "numpy"))
 
     def constant(self, value: Any) -> Any:
         array = np.asarray(on_host(value))
@@ -201,9 +212,10 @@ class Lowering:
             if several
             else [(node.shape, node.dtype)]
         )
-        call = program.new(
-            "python", tuple(args), PythonCall(Recipe.of(node), operands, results), (), BOOL
-        )
+        what = PythonCall(Recipe.of(node), operands, results)
+        if (known := _folded(what, args)) is not None:
+            return list(map(self.constant, known)) if several else self.constant(known[0])
+        call = program.new("python", tuple(args), what, (), BOOL)
         can_raise = node.operator.can_raise
         # A call whose result has a length of its own making is a guard too.
         if node.is_guard or (can_raise and can_raise(*node.inputs, **node.params)):

@@ -11,6 +11,7 @@ from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.affine import Index
 from lazyad.compiler.ir.buffers import CONSTANTS, FIRST_ARGUMENT, Access, Buffer
 from lazyad.compiler.ir.expressions import Assignment, Body, Statement
+from lazyad.compiler.ir.kernels import TRANSCENDENTAL
 from lazyad.compiler.ir.steps import Control, ForeignCall, Swap
 from lazyad.compiler.ir.tensors import SHORT, UNROLLED, Block, Tensor
 from lazyad.compiler.lowering.complex_numbers import stored_form
@@ -119,9 +120,17 @@ class _Writer:
                 else _ending_in(source.attr, source.shape)
             )
             return Buffer(source.shape, source.dtype, None if in_c_order else order)
-        extents, indices = self.points(source.shape)
-        body = Body(extents)
-        values = [(body.compute if fresh else body.element)(source, index) for index in indices]
+        for few in self.few, SHORT:
+            extents, indices = _points(source.shape, True, few)
+            body = Body(extents)
+            values = [(body.compute if fresh else body.element)(source, index) for index in indices]
+            # A vector's worth of transcendental functions is not worth writing out.
+            if (
+                extents
+                or max(source.shape, default=0) < _LONG
+                or TRANSCENDENTAL.isdisjoint(body.ops)
+            ):
+                break
         order = None if in_c_order else self.layout(source.shape, body.reads, indices[0])
         if source.op == "copy" and source.attr == "packed":
             order = tuple(range(len(source.shape)))
