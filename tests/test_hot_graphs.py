@@ -120,3 +120,14 @@ def test_a_compiled_graph_is_freed_without_the_collector():
         assert [reference() for reference in watched] == [None] * 3
     finally:
         gc.enable()
+
+
+def test_a_call_made_for_its_exception_is_replayed():
+    a = la.Variable(np.eye(2))
+    with la.trace():
+        np.linalg.cholesky(a)
+        y = np.sum(a * a)
+    heat_up(y, a)
+    a.value = -np.eye(2)
+    with pytest.raises(np.linalg.LinAlgError):
+        y.forward()

@@ -336,6 +336,15 @@ def test_a_function_that_returns_an_object_has_its_effect_once(has_effect):
     assert len(calls) == has_effect and same is X and type(doubled) is np.ndarray
 
 
+def test_a_logged_value_keeps_neither_the_trace_nor_the_callers_array():
+    log, x = [], X.copy()
+    with pytest.warns(la.UncompiledWarning, match="log"):
+        la.jit(lambda x: log.extend([x[1:], np.sum(np.sin(x))]))(x)
+    x[:] = 0
+    assert_array_equal(log[0], X[1:])
+    assert log[1] == np.sum(np.sin(X)) and not log[1].node.inputs
+
+
 def test_a_users_op_runs_once_for_each_call(capfd):
     def counted(x):
         print("ran")

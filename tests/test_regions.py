@@ -57,3 +57,14 @@ def test_only_the_latest_plans_keep_their_memory():
     for n in range(1, 8):
         native.run(staged(lambda v: (v * 2,), Form.of(np.ones(n)))[0], np.ones(n))
     assert [len(region.plan.idle) for region, _ in regions.plans] == [0, 0, 0, 1, 1, 1, 1]
+
+
+def test_a_prepared_subgraph_looks_for_no_plan_unless_the_layout_differs(monkeypatch):
+    subgraph, _ = staged(lambda v, k: (v[k], v * 2), Form.of(X), STEP)
+    step = native.prepared(subgraph, X, np.int64(0))
+    assert step(X[::-1], np.int64(1))[0] == X[-2]
+    with pytest.raises(IndexError):
+        step(X, np.int64(6))
+    monkeypatch.setattr(regions, "_entry", None)
+    element, doubled = step(X, np.int64(2))
+    assert type(element) is np.float64 and element == X[2] and (doubled == 2 * X).all()

@@ -3,7 +3,7 @@
 `replay.regions` supplies the implementation when lazyad is imported.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lazyad.graph.operators import Operator
@@ -15,6 +15,12 @@ class _Native:
 
         def run(self, subgraph: Subgraph, *arrays: Any) -> list[Any]:
             """Give what `subgraph.run` gives, by a plan. That pays if it is run many times."""
+
+        def run_if_long(self, subgraph: Subgraph, *arrays: Any) -> list[Any]:
+            """The same, but through NumPy if that is over before a plan could be compiled."""
+
+        def prepared(self, subgraph: Subgraph, *examples: Any) -> Callable[..., list[Any]]:
+            """Return `run` for this subgraph, with a shortcut for arrays laid out as these."""
 
         def attempt(
             self, operator: Operator, arrays: Sequence[Any], settings: Any

@@ -18,7 +18,7 @@ from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, extends, wrap
 from lazyad.graph.leaves import exposure, notice_writes
 from lazyad.graph.ledger import ledger, random_sources, tick
-from lazyad.graph.nodes import Node, Open, ancestors
+from lazyad.graph.nodes import Annotation, Node, Open, ancestors
 from lazyad.graph.open_shapes import open_node
 from lazyad.graph.operators import Method, Operator
 from lazyad.graph.random_leaves import draw_again
@@ -31,6 +31,9 @@ from lazyad.ops.deferring import awaits_a_feed
 from lazyad.ops.gradient_free import arrays_in, carries_gradient, with_arrays
 from lazyad.replay.hot import Replay, gradients_of
 
+#: When `forward` or `backward` last came to a root.
+_visited = Annotation[int]("visited")
+
 
 def _replay(root: Node) -> list[Node] | None:
     """Make a root fresh. If that took a pass over its graph, return the nodes."""
@@ -40,11 +43,11 @@ def _replay(root: Node) -> list[Node] | None:
     if may_be_stale(root) and not (replay and replay.try_compiled(root)):
         order = refresh_all(root)
     # A call such as `loss > tol` may have done the recomputing, which counts too.
-    since = replay.last_replay if replay else root.visited
+    since = replay.last_replay if replay else _visited.get(root)
     if since and root.computed > since and root.inputs:
         root.replay = replay or Replay(order or ancestors([root], lambda node: node.sources))
         root.replay.note_eager(since)
-    root.visited = tick()
+    _visited.set(root, tick())
     return order
 
 

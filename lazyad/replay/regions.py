@@ -6,11 +6,11 @@ call alone and never on earlier ones, so that a value which is computed again ha
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy import asarray
+from numpy import asarray, ndarray
 
 from lazyad.graph.collector import without_collection
 from lazyad.graph.devices import OnDevice
@@ -21,11 +21,12 @@ from lazyad.graph.native import native
 from lazyad.graph.nodes import leaf
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import apply, unpack
+from lazyad.graph.source_text import FunctionSource
 from lazyad.graph.state import Scope, local, modes
 from lazyad.graph.subgraphs import Subgraph, as_node
-from lazyad.ops.control.primitives import BRANCH, LOOP
+from lazyad.ops.control.primitives import BRANCH, LOOP, most_calls
 from lazyad.replay import limits
-from lazyad.replay.driver import PlanCache, compile_graph, nodes_to_run, readable
+from lazyad.replay.driver import PlanCache, compile_graph, nodes_to_run, readable, write_run
 
 Record = Callable[..., Sequence[Any]]
 
@@ -53,8 +54,22 @@ class _Region:
         return results
 
 
-#: The plans of all regions. One that keeps failing is the only one to be given up.
-plans = PlanCache[tuple[_Region, PlanCache[None]]]("regions")
+#: Each region counts its own failures, so that one which keeps failing is the only one given up.
+Entry = tuple[_Region, PlanCache[None]]
+plans = PlanCache[Entry]("regions")
+
+
+def _entry(structure: Hashable, record: Record, arrays: Sequence[Any]) -> Entry | None:
+    """Find or make the plan for readable arrays, unless NumPy has to do the work."""
+    if errors_are_raised() or local.state.debugs or OnDevice in map(type, arrays):
+        return None
+    key = structure, *((type(a), a.shape, a.dtype, a.strides) for a in arrays)
+    found = plans.find(key)
+    entry = found[0] if found else (_Region(record, arrays), PlanCache("a loop or branch runs"))
+    plans.prefer(key, entry)
+    for older, _ in list(plans)[-limits.MOST_WORKSPACES - 1 : -limits.MOST_WORKSPACES]:
+        older.plan.idle.clear()
+    return entry if entry[0].is_native and not entry[1].obstacle else None
 
 
 def _compiled(
@@ -65,18 +80,10 @@ def _compiled(
     *,
     seeks_error: bool = True,
 ) -> Sequence[Any] | None:
-    if errors_are_raised() or local.state.debugs or OnDevice in map(type, arrays):
-        return meaning()
     arrays = list(map(readable, arrays))
-    key = structure, *((type(a), a.shape, a.dtype, a.strides) for a in arrays)
-    found = plans.find(key)
-    entry = found[0] if found else (_Region(record, arrays), PlanCache("a loop or branch runs"))
-    plans.prefer(key, entry)
-    for older, _ in list(plans)[-limits.MOST_WORKSPACES - 1 : -limits.MOST_WORKSPACES]:
-        older.plan.idle.clear()
-    region, own = entry
-    if own.obstacle or not region.is_native:
+    if (entry := _entry(structure, record, arrays)) is None:
         return meaning()
+    region, own = entry
     if (results := region(arrays)) is not None:
         own.replays += 1
     elif seeks_error:
@@ -85,23 +92,12 @@ def _compiled(
     return results
 
 
-@lru_cache(maxsize=limits.MOST_VERSIONS)
-def _calls_in(subgraph: Subgraph) -> int:
-    """Return the most calls that one run of a subgraph can make."""
-    return sum(_calls_of(call.recipe.operator, call.recipe.params) for call in subgraph.calls)
-
-
-def _calls_of(operator: Operator, settings: Mapping[str, Any], steps: int | None = None) -> int:
-    if operator is LOOP:
-        return (settings["bound"] if steps is None else steps) * max(_calls_in(settings["body"]), 1)
-    return max(map(_calls_in, settings["sides"])) if operator is BRANCH else 1
-
-
 def _call(
     operator: Operator, arrays: Sequence[Any], settings: Mapping[str, Any], *, seeks_error: bool
 ) -> tuple[Any, ...] | None:
-    steps = int(arrays[0]) if operator is LOOP else None
-    if _calls_of(operator, settings, steps) < limits.LEAST_REGION_CALLS:
+    steps = int(arrays[0]) if operator is LOOP else 1
+    subgraphs = [settings["body"]] if operator is LOOP else settings["sides"]
+    if steps * max(1, *map(most_calls, subgraphs)) < limits.LEAST_REGION_CALLS:
         return tuple(operator.function(*arrays, **settings))
     # A loop that takes all the steps it may is compiled for that number, as it is under jit.
     fixed = [np.int64(arrays[0])] if operator is LOOP and steps == settings["bound"] else []
@@ -131,9 +127,33 @@ def run(subgraph: Subgraph, *arrays: Any) -> Any:
     return _compiled(subgraph, subgraph.inline, lambda: subgraph.run(*arrays), arrays)
 
 
+def run_if_long(subgraph: Subgraph, *arrays: Any) -> Any:
+    is_long = most_calls(subgraph) >= limits.LEAST_REGION_CALLS
+    return run(subgraph, *arrays) if is_long else subgraph.run(*arrays)
+
+
+def prepared(subgraph: Subgraph, *examples: Any) -> Callable[..., Any]:
+    """Return `run` for this subgraph, with a shortcut for arrays that are laid out as these."""
+    general = partial(run, subgraph)
+    if (entry := _entry(subgraph, subgraph.inline, list(map(readable, examples)))) is None:
+        return general
+    (region, own), source = entry, FunctionSource()
+    name, names = source.name, [f"a{k}" for k in range(len(examples))]
+    fall_back = f"return {name(general)}({', '.join(names)})"
+    operands = [
+        a if type(example) is ndarray else f"{name(asarray)}({a})"
+        for a, example in zip(names, examples, strict=True)
+    ]
+    source.lines.append(f"if {name(errors_are_raised)}(): {fall_back}")
+    outputs = write_run(source, region.plan, operands, fall_back)
+    results = (r + "[()]" * (k in region.scalars) for k, r in enumerate(outputs))
+    source.lines += [f"{name(own)}.replays += 1", f"return [{', '.join(results)}]"]
+    return source.build(", ".join(names))
+
+
 def _forward(operator: Operator) -> Callable[..., Any]:
     return lambda *arrays, **settings: _call(operator, arrays, settings, seeks_error=True)
 
 
 LOOP.forward, BRANCH.forward = _forward(LOOP), _forward(BRANCH)
-vars(native).update(run=run, attempt=attempt)
+vars(native).update(run=run, run_if_long=run_if_long, prepared=prepared, attempt=attempt)

@@ -11,7 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from lazyad.graph.handles import ArrayNode
-from lazyad.graph.trees import children_of, container
+from lazyad.graph.trees import Labels, children_of, container
 from lazyad.graph.variables import LeafNode
 
 
@@ -37,7 +37,10 @@ class Settler:
         if isinstance(target, ArrayNode):
             # A leaf is the caller's own.
             target = thing if isinstance(thing, LeafNode) else self._array_for(thing)
-        elif isinstance(thing, tuple) and children_of(thing):
+        elif (found := children_of(thing)) and isinstance(found[0], Labels):
+            self._done[id(thing)] = thing, found[0].rebuild(list(map(self, found[1])))
+            return self._done[id(thing)][1]
+        elif isinstance(thing, tuple) and found:
             items = list(map(self, thing))
             target = container(type(thing), None, items) if target is thing else target
         self._done[id(thing)] = thing, target

@@ -7,6 +7,7 @@ outside is ever started a second time.
 from collections.abc import Callable
 from operator import is_
 from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 from numpy import ndarray
@@ -15,14 +16,15 @@ from lazyad.errors import located
 from lazyad.frontend import alias, scoped
 from lazyad.frontend.watch import Watch
 from lazyad.graph.cache import refresh
-from lazyad.graph.collector import without_collection
+from lazyad.graph.collector import with_young_collections, without_collection
+from lazyad.graph.escapes import make_escapes_constant
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source, ledger, tick
 from lazyad.graph.nodes import Node, leaf
 from lazyad.graph.overlap import any_overlap
 from lazyad.graph.record import plain
 from lazyad.graph.source_text import MISS
-from lazyad.graph.state import Scope, modes
+from lazyad.graph.state import Scope, modes, restoring_modes
 from lazyad.graph.subgraphs import Subgraph
 from lazyad.graph.trees import flatten, unflatten
 from lazyad.ops.aliasing import ReadOnlyError
@@ -78,6 +80,7 @@ class _Trace:
             if is_array(given):
                 self.leaves[k] = handles.setdefault(id(given), self.leaves[k])
                 alias(given, self.leaves[k])
+        self.scope.recorded = list(map(ref, self.inputs))
         self.first_nodes = {k: self.leaves[k].node for k in arguments.arrays}
         self.call = unflatten(arguments.outline, self.leaves)
         self.containers = list(paired_containers(self.call, arguments.call))
@@ -95,7 +98,7 @@ class _Trace:
                 self.foreign = self.outside + [given[k] for k in self.arguments.data_arrays()]
                 # Taking a view's node may record a last read, so this is part of the trace.
                 self.results = Results(self.returned, arrays, self.written, self.foreign)
-                self.checks = warning_checks(getattr(self.scope, "may_warn", ()))
+                self.checks = warning_checks(self.scope.may_warn)
         finally:
             self.scope.level.close()
             self.scope.when_full = None
@@ -170,9 +173,19 @@ def _too_long() -> str:
     return f"its trace has more than {limits.LARGEST_GRAPH} nodes"
 
 
-@without_collection
+@restoring_modes
+@with_young_collections
 def trace_call(function: Callable[..., Any], arguments: Arguments) -> Outcome:
     trace = _Trace(function, arguments)
+    scope, outcome = trace.scope, _outcome(trace)
+    del trace
+    if outcome.version is None:  # only a side effect can keep a node
+        scope.may_warn.clear()
+        make_escapes_constant(scope)
+    return outcome
+
+
+def _outcome(trace: _Trace) -> Outcome:
     try:
         trace.run()
     except _TooLong:
@@ -212,6 +225,7 @@ def _calls_user(call: Any) -> bool:
     return any(_calls_user(inner.recipe) for graph in graphs for inner in graph.calls)
 
 
+@without_collection
 def _compiled(trace: _Trace, draws: Draws) -> Outcome:
     order = trace.nodes()
     outer = [node for node in order if not node.inputs and node.sources & ledger.live]

@@ -21,7 +21,7 @@ from lazyad.graph.leaves import exposure, notice_writes
 from lazyad.graph.nodes import Node
 from lazyad.graph.overlap import any_overlap
 from lazyad.graph.source_text import MISS, FunctionSource
-from lazyad.graph.trees import Outline
+from lazyad.graph.trees import Outline, extra_attributes
 from lazyad.graph.warning_filters import filters_may_raise, warnings_are_raised
 from lazyad.replay.driver import readable, write_run
 from lazyad.transforms.arguments import Arguments
@@ -153,8 +153,7 @@ def _same_keys(found: Any, keys: tuple[Any, ...]) -> bool:
 
 
 def _fields(instance: Any, names: tuple[str, ...]) -> list[Any] | None:
-    has_others = not set(getattr(instance, "__dict__", ())) <= set(names)
-    if has_others or not all(hasattr(instance, name) for name in names):
+    if extra_attributes(instance, names) or not all(hasattr(instance, name) for name in names):
         return None
     return [getattr(instance, name) for name in names]
 
