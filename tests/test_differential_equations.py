@@ -1,13 +1,17 @@
 """solve_ivp and odeint on nodes."""
 
+import math
+
 import numpy as np
 import pytest
+import scipy.linalg
 from helpers import numerical_gradient
 from numpy.testing import assert_allclose
-from scipy import integrate
+from scipy import integrate, optimize, sparse
 
 import lazyad as la
-from lazyad.scipy.integrate import flow
+from lazyad.ops.control import primitives
+from lazyad.scipy.integrate import flow, marching, trajectories
 
 P = np.array([0.7, 1.3])
 TIMES = np.linspace(0, 2, 5)
@@ -19,6 +23,7 @@ def way(request, monkeypatch):
     if request.param == "adjoint":
         monkeypatch.setattr(flow, "_FEW_INPUTS", 0)
         monkeypatch.setattr(flow, "_SEVERAL_INPUTS", 0)
+    return request.param
 
 
 def swing(t, y, p):
@@ -92,3 +97,182 @@ def test_every_method(method, way):
     value, grad = la.value_and_grad(f)(P)
     assert value == pytest.approx(f(P), rel=1e-7 if method == "Radau" else 1e-12)
     assert_allclose(grad, numerical_gradient(scalar(CASES["times"]), P, 1e-4), rtol=2e-5)
+
+
+@pytest.fixture
+def native_runs(monkeypatch):
+    """List the kinds of the runs that have gone through compiled code from end to end."""
+    runs, original = [], marching._Runner._natively
+
+    def natively(self, *arrays):
+        with monkeypatch.context() as patch:
+            patch.setattr(primitives.LOOP, "forward", None)
+            runs.append(self.run.__name__)
+            return original(self, *arrays)
+
+    monkeypatch.setattr(marching._Runner, "_natively", natively)
+    return runs
+
+
+@pytest.mark.parametrize("method", ["RK45", "Radau"])
+def test_compiled_is_eager(method, way, native_runs):
+    f = scalar(lambda p: swung(p, method, t_eval=None, rtol=1e-7).y[:, -1])
+    compiled = la.jit(la.value_and_grad(f))
+    for point in P, 2 * P:
+        value, grad = compiled(point)
+        assert value == pytest.approx(f(point), rel=1e-7)
+        assert_allclose(grad, numerical_gradient(scalar(CASES["last"]), point, 1e-4), rtol=1e-5)
+    assert len(compiled._lazyad_jit.traces) == 1
+    assert set(native_runs) == {"_forwards", "_backwards" if way == "adjoint" else "_forwards"}
+
+
+@pytest.mark.parametrize("name", ["dense", "odeint", "terminal", "events"])
+def test_one_trace_serves_other_parameters(name):
+    f = scalar(CASES[name])
+    compiled = la.jit(la.grad(f))
+    for point in P, 1.1 * P:
+        assert_allclose(compiled(point), numerical_gradient(f, point, 1e-4), rtol=1e-5)
+    assert len(compiled._lazyad_jit.traces) == 1
+
+
+@pytest.mark.parametrize("method", ["RK45", "DOP853", "Radau", "LSODA"])
+def test_a_solution_at_rest_has_a_sensitivity_that_is_not(method, way):
+    def f(p):
+        def forced(t, y):
+            return [y[1], -25 * y[0], p[1] * np.cos(9 * t)]
+
+        return np.sum(integrate.solve_ivp(forced, (0, 2), [p[0], 0, 0], method, [2], rtol=1e-6).y)
+
+    expected = [np.cos(10) - 5 * np.sin(10), np.sin(18) / 9]
+    assert_allclose(la.grad(f)(np.zeros(2)), expected, atol=3e-5)
+
+
+@pytest.mark.parametrize("method", ["Radau", "BDF", "LSODA"])
+def test_a_stiff_equation_is_stable(method, way):
+    def f(p):
+        def slaved(t, y):
+            return [-1e7 * (y[0] - np.sin(p[0] * t)), p[1] * y[0] ** 2]
+
+        return np.sum(integrate.solve_ivp(slaved, (0, 2), [1, 0], method, TIMES[1:], rtol=1e-5).y)
+
+    def limit(p, t=TIMES[1:]):
+        return np.sum(np.sin(p[0] * t) + p[1] * (t / 2 - np.sin(2 * p[0] * t) / 4 / p[0]))
+
+    assert_allclose(la.grad(f)(P), numerical_gradient(limit, P), rtol=3e-5)
+
+
+@pytest.mark.parametrize("is_hinted", [False, True])
+def test_a_large_stiff_system_stays_sparse(is_hinted, monkeypatch):
+    size = 300
+    x = np.arange(1, size + 1) / (size + 1)
+    pattern = sparse.diags_array([1.0] * 3, offsets=[-1, 0, 1], shape=(size, size))
+
+    def f(k):
+        def heat(t, u):
+            return k * np.diff(np.pad(u, 1), 2) * (size + 1) ** 2
+
+        options = {"jac_sparsity": pattern if is_hinted else None, "rtol": 1e-6, "atol": 1e-9}
+        return np.mean(
+            integrate.solve_ivp(heat, (0, 0.1), np.sin(np.pi * x), "Radau", **options).y[:, -1]
+        )
+
+    expected = -0.1 * np.pi**2 * f(np.ones(size))
+    monkeypatch.setattr(scipy.linalg, "lu_factor", None)
+    assert np.sum(la.grad(f)(np.ones(size))) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_pulse_that_the_solution_met_is_not_missed(way):
+    def f(dose):
+        def dosed(t, y):
+            return [np.sin(99 * t) * np.exp(-((t - 5) ** 2)), dose * np.exp(-1e4 * (t - 5) ** 2)]
+
+        return integrate.solve_ivp(dosed, (0, 10), [0, 0], rtol=1e-6).y[1, -1]
+
+    assert la.grad(f)(1.0) == pytest.approx(np.sqrt(np.pi) / 100, rel=1e-3)
+
+
+def test_steps_that_are_not_kept_are_taken_again(way, monkeypatch):
+    def f(p):
+        times = np.linspace(0, 9, 700)
+        return np.sum(
+            integrate.solve_ivp(swing, (0, 9), p, "RK23", times, args=[p], rtol=1e-5).y ** 2
+        )
+
+    monkeypatch.setattr(trajectories, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(marching, "capacity", lambda *_: 9)
+    monkeypatch.setattr(marching, "_ATTEMPTS_BEFORE_COMPILING", np.inf)
+    assert_allclose(la.grad(f)(P), numerical_gradient(f, P), rtol=1e-3)
+
+
+def test_the_result_is_scipys():
+    def f(p):
+        found = swung(p, t_eval=None, dense_output=True, rtol=1e-4)
+        assert isinstance(found.y, np.ndarray) and isinstance(found.sol, integrate.OdeSolution)
+        assert found.success and found.t_events is None and "successfully" in found.message
+        angle, _ = found.y
+        sizes = [found.nfev, found.status, len(found.t), *found.y.shape, len(found.sol.ts)]
+        return angle[-1], (np.array(sizes), found.t, found.y, angle, found.sol.t_min)
+
+    for found, expected in zip(la.grad(f, has_aux=True)(P)[1], f(P)[1], strict=True):
+        assert_allclose(found, expected, rtol=1e-9, strict=True)
+    with pytest.raises(ValueError, match="not within"):
+        la.grad(lambda p: swung(p, t_eval=[1, 9]).y[0, 0])(P)
+
+
+@pytest.mark.parametrize("method", ["RK45", "BDF"])
+def test_a_failure_is_reported_as_scipy_does_and_has_no_gradient(method):
+    def solved(p):
+        return integrate.solve_ivp(lambda t, y: p * y**2, (0, 1), [1], method, [0.1, 1])
+
+    def f(p):
+        return found.y[0, -1] if (found := solved(p)).success else p * found.y.size
+
+    compiled = la.jit(la.grad(f))
+    assert [compiled(0.5), compiled(2.0), la.grad(f)(2.0)] == pytest.approx([4, 1, 1], rel=0.01)
+    with pytest.raises(la.SolverError, match="failed"):
+        la.grad(lambda p: solved(p).y[0, -1])(2.0)
+
+
+def switched(t, y, p):
+    return -p[0] * y if t < p[1] else 1 - y
+
+
+def test_a_jump_whose_time_varies_is_refused_until_the_solve_is_split(way):
+    def whole(p):
+        return integrate.solve_ivp(switched, (0, 2), [1], args=[p], **TIGHT).y[0, -1]
+
+    def split(p):
+        first = integrate.solve_ivp(switched, (0, p[1]), [1], args=[p], **TIGHT)
+        return integrate.solve_ivp(switched, (p[1], 2), first.y[:, -1], args=[p], **TIGHT).y[0, -1]
+
+    expected = numerical_gradient(lambda p: 1 + np.expm1(-p[0] * p[1]) * np.exp(p[1] - 2), P)
+    with pytest.raises(la.SolverError, match=r"jumps at t = 1\.3,"):
+        la.grad(whole)(P)
+    assert_allclose(la.grad(split)(P), expected, rtol=1e-6)
+    assert la.grad(lambda rate: whole((rate, 1.3)))(0.7) == pytest.approx(expected[0], rel=1e-6)
+
+
+def test_a_right_hand_side_as_users_write_it(way):
+    out = np.empty(2)
+
+    def filling(y, t, p):
+        out[0], out[1] = y[1], -p[0] * math.sin(y[0]) + max(y[1], 0) * p[1]
+        return out
+
+    def from_a_table(y, t, p):
+        return y[1], -p[0] * y[0] + p[1] * {0: 1.0}.get(int(t), 1.0)
+
+    for rhs in filling, from_a_table:
+        f = scalar(lambda p: integrate.odeint(rhs, [1, 0], TIMES, (p,)))  # noqa: B023
+        assert_allclose(la.grad(f)(P), numerical_gradient(f, P, 1e-3), rtol=1e-4)
+
+
+def test_a_batch_a_jacobian_and_a_root_of_a_solution(way):
+    def shot(p):
+        found = swung(p, t_eval=None, dense_output=True)
+        return optimize.brentq(lambda t: found.sol(t)[0] - 1, 1, 3, xtol=1e-14)
+
+    rows = la.jacobian(CASES["times"])(P)
+    assert_allclose(rows @ P, (swung(1.0001 * P).y - swung(0.9999 * P).y) / 2e-4, atol=1e-6)
+    grads = la.vmap(la.grad(shot))(np.stack([P, 1.1 * P]))
+    assert_allclose(grads[1], numerical_gradient(shot, 1.1 * P, 1e-4), rtol=1e-5)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy.linalg
-from helpers import numerical_gradient
+from helpers import numerical_gradient, versions
 from numpy.testing import assert_allclose
 from scipy import integrate, optimize
 
@@ -169,3 +169,233 @@ def test_two_derivatives_eager_and_compiled(name):
     assert la.jvp(f, (point,), (P,))[1] == pytest.approx(grad @ P, rel=1e-6)
     second = (eager(P + step * P)[1] - eager(P - step * P)[1]) / (2 * step)
     assert_allclose(la.hessian(f)(P) @ P, second, atol=10 * rtol * np.abs(second).max())
+
+
+def both(f, point):
+    """Return the gradient, after checking that a replay of it gives the same."""
+    compiled, found = la.jit(la.grad(f)), la.grad(f)(point)
+    compiled(1.001 * point)
+    assert_allclose(compiled(point), found, rtol=1e-7, atol=1e-12)
+    return found
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda f: optimize.brenth(f, 0, 3),
+        lambda f: optimize.ridder(f, 0, 3),
+        lambda f: optimize.toms748(f, 0, 3),
+        lambda f: optimize.root_scalar(f, bracket=(0, 3)).root,
+        lambda f: optimize.root(f, 1.0, method="lm").x[0],
+        lambda f: optimize.root(f, [1.0], method="broyden1", tol=1e-10).x[0],
+        lambda f: optimize.newton_krylov(f, [1.0], f_tol=1e-10)[0],
+        lambda f: optimize.leastsq(f, 1.0)[0][0],
+        lambda f: optimize.minimize_scalar(lambda x: f(x) ** 2, (1, 2)).x,
+        lambda f: optimize.fminbound(lambda x: f(x) ** 2, 0, 3, xtol=1e-9),
+        lambda f: optimize.fmin_bfgs(lambda x: f(x) ** 2, 1.0, disp=False)[0],
+        lambda f: optimize.golden(lambda x: abs(f(x)), brack=(1, 2)),
+        lambda f: optimize.minimize(lambda x: abs(f(x[0])), [1.0], (), "Nelder-Mead", tol=1e-9).x[
+            0
+        ],
+    ],
+)
+def test_other_ways_to_a_cube_root(solve):
+    assert both(lambda p: solve(lambda x: x**3 - p), 2.0) == pytest.approx(2 ** (1 / 3) / 6, 1e-5)
+
+
+def test_what_holds_a_minimum():
+    def clipped(p):
+        return optimize.minimize_scalar(lambda x: (x - p[0]) ** 2, bounds=(0, p[1])).x
+
+    def median(p):
+        return optimize.golden(lambda x: np.sum(np.abs(x - p)), brack=(0, 1), tol=1e-12)
+
+    def shrunk(p):
+        return optimize.golden(lambda x: (x - p[0]) ** 2 / 2 + np.maximum(x - p[1], 0), tol=1e-12)
+
+    def tiny(p):  # all of it lies within a solver's tolerance of the bounds
+        f = lambda x: 1e6 * np.array([[1, 0.9], [0, 0.4]]) @ (x - 1e-6 * p)  # noqa: E731
+        return 1e6 * optimize.least_squares(f, [1e-6, 1e-6], bounds=(0, 1), **TIGHT).x[1]
+
+    assert_allclose(both(clipped, P), [1, 0], atol=1e-9)
+    assert_allclose(both(clipped, P[::-1]), [0, 1], atol=1e-9)
+    assert_allclose(both(median, np.array([3.0, 1, 1.0001, 0, 5])), [0, 0, 1, 0, 0], atol=1e-9)
+    assert_allclose(both(shrunk, P[::-1]), [0, 1], atol=1e-9)
+    assert_allclose(both(shrunk, np.array([1.7003, 0.7])), [1, 0], atol=1e-9)
+    assert_allclose(both(tiny, np.array([5.0, 0.1])), [0, 1], atol=1e-6)
+    smooth = lambda p: optimize.brent(lambda x: abs(x) ** 2 + (x - p) ** 2)  # noqa: E731
+    assert la.grad(smooth)(1e-9) == pytest.approx(0.5)
+
+
+def test_many_unknowns_need_no_matrix():
+    def energy(x, p):
+        return np.sum(np.cosh(x) - p * x) + np.sum(np.diff(x) ** 2) / 2
+
+    def f(p):
+        options = {"bounds": optimize.Bounds(0.2, 5), "options": {"ftol": 1e-15, "gtol": 1e-9}}
+        found = optimize.minimize(
+            la.value_and_grad(energy), np.ones(p.size), (p,), jac=True, **options
+        )
+        return np.sum(found.x**2)
+
+    p = 0.5 + np.cos(np.arange(6000) / 9)
+    expected = (f(p * 1.001) - f(p * 0.999)) / 2e-3
+    assert la.grad(f)(p) @ p == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("f", "cause"),
+    [
+        (lambda p: optimize.newton(lambda x: x**9 - p, 9.0, maxiter=3, disp=False), "converge"),
+        (lambda p: optimize.fsolve(lambda x: np.exp(x) + p, 1.0)[0], "converge"),
+        (lambda p: optimize.newton(lambda x: (x - 1) ** 2 + (p - 2), 3.0), "singular"),
+        (lambda p: optimize.brentq(lambda x: 1 / (x - p - 0.1), 0, 3), "singular"),
+        (lambda p: optimize.brentq(lambda x: np.sign(x - p) + x / 9, 0, 3), "converge"),
+        (lambda p: optimize.minimize(lambda x: (x[0] + x[1] - p) ** 2, [0, 0]).x[0], "singular"),
+        (lambda p: integrate.quad(lambda x: p / x, 0, 1)[0], "converge"),
+        (lambda p: integrate.quad(lambda x: (p - x) ** -0.5, 0, p)[0], "change variables"),
+        (lambda p: integrate.quad(lambda x: np.where(x < p, x, 0), 0, 3)[0], "jumps at 2,"),
+        (lambda p: integrate.quad(lambda x: 1.0 if x < p else 0.0, 0, 3)[0], "jumps at 2,"),
+        (la.grad(lambda p: integrate.quad(lambda x: abs(x - p), 0, 3)[0]), "jumps at 2,"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_no_gradient_where_the_theorem_fails(f, cause):
+    for step in la.grad(f), la.jit(la.grad(f)):
+        with pytest.raises(la.SolverError, match=f"(?s)(?=.*{cause})(?=.*test_solvers.py)"):
+            step(2.0)
+
+
+def test_a_replay_checks_again():
+    step = la.jit(la.grad(lambda p: optimize.root(lambda x: x * x - p, 1.0).x[0]))
+    assert step(4.0) == pytest.approx(0.25)
+    with pytest.raises(la.SolverError):
+        step(-4.0)
+    with pytest.raises(ValueError, match="different signs"):
+        la.grad(lambda p: optimize.brentq(lambda x: x - p, 0, 1))(2.0)
+
+
+def test_kinks_and_fixed_jumps_in_an_integrand():
+    def f(p):
+        def ramp(x):
+            return np.where(x > p[0], x - p[0], 0) + p[1] * (x > 0.25)
+
+        def step(x):
+            return np.where(x < p[0], 3, 1)
+
+        split = integrate.quad(step, 0, p[0])[0] + integrate.quad(step, p[0], 1)[0]
+        return integrate.quad(ramp, 0, 1)[0] + split
+
+    assert_allclose(both(f, P), [2 - 0.3, 0.75], rtol=1e-7)
+
+
+def lookup(x):
+    return {0: 1.0, 1: 3.0}.get(int(x), 4.0)
+
+
+def test_a_callback_that_python_has_to_run():
+    def f(p):
+        area = integrate.quad(lambda x: np.sin(p[0] * x) * lookup(x), 0, p[1], points=[1])[0]
+        return optimize.brentq(lambda x: x**3 * lookup(x) - 9 * area * p[1], 0, 3, xtol=1e-14)
+
+    expected = numerical_gradient(f, P)
+    assert_allclose(la.grad(f)(P), expected, rtol=1e-6)
+    assert la.jvp(f, (P,), (P,))[1] == pytest.approx(expected @ P)
+    second = (la.grad(f)(P * 1.0001) - la.grad(f)(P * 0.9999)) / 2e-4
+    assert_allclose(la.hessian(f)(P) @ P, second, rtol=1e-5)
+    assert_allclose(la.vmap(la.grad(f))(np.stack([P * 1.01, P]))[1], expected, rtol=1e-6)
+    compiled = la.jit(la.grad(f))
+    with pytest.warns(la.UncompiledWarning, match="solver's callback"):
+        compiled(1.01 * P)
+    assert_allclose(compiled(P), expected, rtol=1e-6)
+
+
+def test_a_callback_is_differentiated_as_it_was():
+    def f(p, factor):
+        total = 0
+        for k in 1.0, 2.0:
+            total += integrate.quad(lambda x: np.sin(k * p * x) * factor(x), 0, 0.9)[0]  # noqa: B023
+        return total
+
+    expected = numerical_gradient(lambda p: f(p, np.exp), 0.7)
+    assert la.grad(f)(0.7, np.exp) == pytest.approx(expected)
+    with pytest.raises(la.UnsupportedError, match="has changed since"):
+        la.grad(f)(0.7, lookup)
+
+
+def test_with_no_node_it_is_scipys_own_call():
+    def f(p):
+        calls = []
+        found = optimize.minimize(lambda x: calls.append(1) or (x[0] - 2) ** 2, [0.0])
+        assert type(found) is optimize.OptimizeResult and len(calls) == found.nfev
+        return p * found.x[0] * integrate.quad(np.cos, 0, 1)[0]
+
+    def met_late(p):
+        return integrate.quad(lambda x: p * (x - 0.9) if x > 0.9 else 0.0, 0, 1)[0]
+
+    assert la.grad(f)(3.0) == f(1.0)
+    assert la.grad(met_late)(2.0) == pytest.approx(0.005)
+
+
+def test_the_rest_of_a_result():
+    def f(p, read):
+        found = optimize.least_squares(misfit, [1, 1], args=(p,))
+        assert isinstance(found, optimize.OptimizeResult) and "x" in found and "y" not in found
+        return read(found) if found.success else 0.0
+
+    for read in (lambda r: r.cost), (lambda r: np.sum(r.jac)), (lambda r: r["fun"][1] * r.nfev):
+        value, grad = la.value_and_grad(f)(P, read)
+        assert value == pytest.approx(f(P, read), rel=1e-5)
+        assert_allclose(grad, numerical_gradient(lambda p: f(p, read), P, 1e-3), 1e-2)  # noqa: B023
+    assert (
+        la.grad(f)(P, lambda r: 1.0 * (" termination" in r.message and "nfev" in repr(r)))[0] == 0
+    )
+    with pytest.raises(la.MissingRuleError, match="iterations"):
+        la.grad(lambda p: optimize.minimize(bowl, [0, 0], (p,)).hess_inv[0, 0])(P)
+
+
+def test_a_batch_of_roots_takes_no_node_for_each():
+    def anomaly(e, mean):
+        return optimize.brentq(kepler, 0, 4, (e, mean))
+
+    def f(e, means):
+        return np.sum(la.vmap(anomaly, (None, 0))(e, means))
+
+    means = np.linspace(0.1, 3, 50)
+    x = np.array([anomaly(0.7, mean) for mean in means])
+    compiled = la.jit(la.grad(f))
+    assert compiled(0.7, means) == pytest.approx(np.sum(np.sin(x) / (1 - 0.7 * np.cos(x))))
+    assert sum(versions(compiled)[0].plan.summary.fallbacks.values()) <= 3
+
+
+def test_a_graph_of_variables_solves_again():
+    p = la.Variable(8.0)
+    with la.trace():
+        x = optimize.brentq(lambda x: x**3 - p, 0, 9)
+    p.value = 27.0
+    x.backward()
+    assert (x.value, p.grad) == pytest.approx((3, 1 / 27))
+
+
+def test_a_solver_of_ones_own_is_checked():
+    products = []
+
+    def dense(product, b):
+        products.append(b)
+        return np.linalg.solve(np.stack([product(unit) for unit in np.eye(len(b))], 1), b)
+
+    def residual(x, p, *, power):
+        return x**power - p
+
+    right = custom_root(residual, linear_solve=dense)(lambda p, power: p ** (1 / power))
+    assert_allclose(both(lambda p: np.sum(right(p, power=2)), P), 0.5 / P**0.5)
+    assert products and right(4.0, power=2) == 2
+    with pytest.raises(la.SolverError, match="converge"):
+        la.grad(lambda p: custom_root(residual)(lambda p, power: p)(p, power=2))(3.0)
+    with pytest.raises(la.UnsupportedError, match="not among its arguments"):
+        la.grad(lambda p: custom_root(lambda x: x - p)(lambda: 1 * p)())(3.0)
+
+
+def test_a_solver_with_no_rule_refuses():
+    with pytest.raises(la.UnsupportedError, match="no rule"):
+        la.grad(lambda p: optimize.brute(lambda x: (x[0] - p) ** 2, [(0, 3)])[0])(2.0)

@@ -19,17 +19,25 @@ from lazyad.frontend import scoped
 from lazyad.frontend.session import session
 from lazyad.graph.arrays import same_bits
 from lazyad.graph.cache import refresh
-from lazyad.graph.handles import ArrayNode, wrap
-from lazyad.graph.ledger import ledger, tick
+from lazyad.graph.handles import ArrayNode, as_operand, wrap
+from lazyad.graph.ledger import Source, ledger, tick
 from lazyad.graph.native import native
-from lazyad.graph.nodes import Node, ancestors, number_type
+from lazyad.graph.nodes import Node, ancestors, leaf, number_type
 from lazyad.graph.operators import user_rules
-from lazyad.graph.recomputing import as_recorded
 from lazyad.graph.record import apply, read
+from lazyad.graph.rewriting import again, rewrite
 from lazyad.graph.state import Scope, local, modes
 from lazyad.graph.subgraphs import AS_NUMBER, Form, Subgraph, as_node, staged, strongly_typed
 from lazyad.graph.sweep import IDENTITY
-from lazyad.implicit.derivatives import Arrays, Function, has_node, linearized, mapped
+from lazyad.implicit.derivatives import (
+    Arrays,
+    Function,
+    has_node,
+    linearized,
+    mapped,
+    pushed_by_transposing,
+)
+from lazyad.ops.tangents import inline_with_tangents
 from lazyad.optimize.vectors import Layout, as_vector
 
 REAL = np.dtype(float)
@@ -90,6 +98,15 @@ class Callback(ABC):
     def over_rows(self, is_batched: Sequence[bool], *arguments: Any) -> Arrays:
         """Record the function on each row of the arguments that are batches."""
 
+    def pushed(
+        self, args: Sequence[Any], positions: Sequence[int], tangents: Sequence[Any]
+    ) -> tuple[Any, Any]:
+        """Record the one result, and its tangent for each row of the arguments' tangents."""
+        return pushed_by_transposing(self.inline, args, positions, tangents)
+
+    def verify(self) -> None:  # noqa: B027
+        """Raise if it is no longer the function that the solver was given. Rules call this."""
+
     def __call__(self, *arguments: Any) -> Arrays:
         return self.inline(*arguments) if has_node(arguments) else self.run(*arguments)
 
@@ -146,13 +163,29 @@ class Staged(Callback):
 
         return mapped(on_row, *(x for x, b in zip(arguments, is_batched) if b))
 
+    def pushed(
+        self, args: Sequence[Any], positions: Sequence[int], tangents: Sequence[Any]
+    ) -> tuple[Any, Any]:
+        def along(*rows: Any) -> Arrays:
+            given, chosen = [*args, *self.constants], dict(zip(positions, rows, strict=True))
+            directions = [chosen.get(k) for k in range(len(given))]
+            (result,), (tangent,) = inline_with_tangents(self.subgraph, given, directions)
+            return [result, np.zeros(result.shape, result.dtype) if tangent is None else tangent]
+
+        results, found = mapped(along, *tangents)
+        return results[0], found
+
 
 _shared = lru_cache(maxsize=64)(Staged)
 
 
 class _InPython(Callback):
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, source: Callback | None = None) -> None:
+        self.function, self.source = function, source
+
+    def verify(self) -> None:
+        if self.source:
+            self.source.verify()
 
     def run(self, *arrays: Any) -> Arrays:
         with isolated():
@@ -162,7 +195,7 @@ class _InPython(Callback):
         return list(self.function(*arguments))
 
     def derived(self, make: Function, examples: Sequence[Any], *settings: Hashable) -> Callback:
-        return _InPython(partial(make, self, *settings))
+        return _InPython(partial(make, self, *settings), self)
 
     def over_rows(self, is_batched: Sequence[bool], *arguments: Any) -> Arrays:
         size = next(len(x) for x, b in zip(arguments, is_batched) if b)
@@ -202,7 +235,10 @@ class Opaque(_InPython):
         """Call the function. Return its results, and the calls behind them and its decisions."""
         own = [apply(IDENTITY, (x,)) if isinstance(x, ArrayNode) else np.array(x) for x in given]
         known = {x.node for x in own if isinstance(x, ArrayNode)}
-        started, scope = tick(), Scope()
+        # Every call rests on this, so that none forgets its inputs, as it would under jvp.
+        scope, anchor = Scope(), leaf(True, Source(may_share=False))
+        scope.guards, started = (anchor,), tick()
+        known.add(anchor)
         with _reopened(self._levels), modes(scope=scope):
             results = list(self.function(*own))
             roots = [*(x.node for x in results if isinstance(x, ArrayNode)), *scope.guards]
@@ -241,29 +277,23 @@ class Opaque(_InPython):
 
     def inline(self, *arguments: Any) -> Arrays:
         results, order = self.traced(*arguments[: self.count])
-        swapped = {
+        given = {
             node: x if number_type(node) is None else apply(AS_NUMBER, (x,))
             for node, x in zip(self.nodes, arguments[self.count :])
         }
-        for node in order:
-            if node.inputs and not node.is_guard:
-                inputs = [swapped[p] if p in swapped else _operand(p) for p in node.inputs]
-                with as_recorded(node):
-                    swapped[node] = apply(node.operator, inputs, node.params)
+        decided = [node.inputs[0] for node in order if node.is_guard]
+        calls = [node for node in order if node.inputs and not node.is_guard]
+        found = rewrite([*map(as_node, results), *decided], given, again, as_operand, calls)
         if scope := local.state.scope:  # what Python has decided counts, though nothing uses it
-            decided = [swapped.get(node.inputs[0]) for node in order if node.is_guard]
-            scope.effects += [x.node for x in decided if isinstance(x, ArrayNode)]
-        return [swapped.get(x.node, x) if isinstance(x, ArrayNode) else x for x in results]
+            scope.effects += [x.node for x in found[len(results) :] if isinstance(x, ArrayNode)]
+        return [x if hasattr(x, "dtype") else np.asarray(x)[()] for x in found[: len(results)]]
 
-    def derived(self, make: Function, examples: Sequence[Any], *settings: Hashable) -> Callback:
+    def verify(self) -> None:
+        if not all(node.sources for node in self.nodes):
+            raise self._changed()
         for arguments, expected in self._witnesses[:: 1 + len(self._witnesses) // 16]:
             if not all(map(same_bits, self.run(*arguments), expected)):
                 raise self._changed()
-        return super().derived(make, examples, *settings)
-
-
-def _operand(node: Node) -> Any:
-    return node.output if not node.sources and number_type(node) else wrap(node)
 
 
 class Closure:

@@ -8,16 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.graph.arrays import PYTHON_NUMBERS
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source
 from lazyad.graph.nodes import Node
-from lazyad.graph.recomputing import as_recorded
-from lazyad.graph.record import apply
 from lazyad.graph.state import local, modes
-from lazyad.graph.subgraphs import Form, Recording, as_node
+from lazyad.graph.subgraphs import Form, Recording, as_node, strongly_typed
 from lazyad.graph.sweep import differentiated, sweep
-from lazyad.transforms.batching import Operand, batched
+from lazyad.ops.batching import Operand, inline_batched
 
 Arrays = list[Any]
 Function = Callable[..., Sequence[Any]]
@@ -47,32 +44,27 @@ def linearized(
     return list(map(wrap, roots)), pull
 
 
-def transposed(pull: Function, results: Sequence[Any]) -> Function:
-    """Return the map from tangents to tangents. `pull` is linear, so any point will do."""
-    return linearized(pull, results, range(len(results)))[1]
-
-
 def mapped(function: Function, *batches: Any) -> Arrays:
     """Apply a function that reads no value to each row of the batches, all at once."""
     size = len(batches[0])
     with Recording() as recording:
-        examples = [recording.parameter(Form(b.shape[1:], b.dtype)) for b in batches]
-        found = {x.node: Operand(batch, True) for x, batch in zip(examples, batches)}
-        roots = list(map(as_node, function(*examples)))
+        rows = [recording.parameter(Form(b.shape[1:], b.dtype)) for b in batches]
+        given = list(map(as_node, rows))
+        results = list(map(as_node, function(*rows)))
+    captured = recording.captured(given, results)
+    subgraph = recording.close([*given, *captured], results, with_effects=False)
+    operands = [Operand(x, True) for x in batches]
+    operands += [Operand(strongly_typed(wrap(node)), False) for node in captured]
+    return [found.full(size) for found in inline_batched(subgraph, operands, size)]
 
-    def operand(node: Node) -> Operand:
-        is_number = not node.sources and type(node.output) in PYTHON_NUMBERS
-        return found.get(node) or Operand(node.output if is_number else wrap(node), False)
 
-    for node in recording.calls(roots, with_effects=False):
-        operands = list(map(operand, node.inputs))
-        with as_recorded(node):
-            if any(x.is_batched for x in operands):
-                found[node] = Operand(batched(node, operands, size), True)
-            else:
-                result = apply(node.operator, [x.array for x in operands], node.params)
-                found[node] = Operand(result, False)
-    return [operand(root).full(size) for root in roots]
+def pushed_by_transposing(
+    function: Function, args: Sequence[Any], positions: Sequence[int], tangents: Sequence[Any]
+) -> tuple[Any, Any]:
+    """Return a function's one result, and its tangent for each row of the arguments' tangents."""
+    results, pull = linearized(function, args, positions)
+    # The pullback is linear, so its own pullback is the same at any point.
+    return results[0], mapped(linearized(pull, results, [0])[1], *tangents)[0]
 
 
 def has_node(values: Sequence[Any]) -> bool:

@@ -186,7 +186,7 @@ class _Search:
         wanted = np.flatnonzero(sides[size:])
         is_equality = (self.low == self.high) & ~self.is_kink
         wanted = wanted[np.argsort(np.where(is_equality, -1, distances)[size + wanted])]
-        taken, rows, basis = [], [], np.zeros((0, np.count_nonzero(held == 0)))
+        taken, rows, basis = list[int](), [], np.zeros((0, np.count_nonzero(held == 0)))
         for start in range(0, len(wanted), max(self.slots, 1)):
             group = np.resize(wanted[start:], self.slots)
             for k, row in zip(group, self.f.derive(_slopes, (), self.x, group, *self.params)[0]):
@@ -270,7 +270,9 @@ def as_minimum(
     z = np.zeros(size + slots)
     active: Sequence[Any] = [np.zeros(n, _INDEX) for n in (size, slots, slots)]
     residual = f.derived(_conditions, (z, *active, low, high, *params))
-    equations = Equations(residual, name, user_location(), linear_solve or default_solve(len(z)))
+    equations = Equations(
+        residual, name, user_location(), linear_solve or default_solve(len(z)), size
+    )
     allowed = allowance(converged)
     if limits is None and not slots:
         z = x

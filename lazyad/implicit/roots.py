@@ -16,7 +16,7 @@ from lazyad.errors import Location, UnsupportedError, located, user_location
 from lazyad.graph.record import call
 from lazyad.graph.subgraphs import Form
 from lazyad.implicit.callbacks import SCALAR, Callback, by_rows, closed, pulled_back
-from lazyad.implicit.derivatives import Arrays, linearized, mapped, transposed
+from lazyad.implicit.derivatives import Arrays, linearized, mapped
 from lazyad.implicit.hosted import hosted, is_active, no_gradient, run_pinned
 from lazyad.ops.declare import like_first, primitive
 
@@ -35,7 +35,8 @@ class Equations(NamedTuple):
     location: Location
     #: `(product, b) -> x`, on plain vectors. None if the Jacobian is formed.
     linear_solve: LinearSolve | None
-    is_checked: bool = True
+    #: How many of the unknowns are checked: not the multipliers, which follow from the others.
+    checked: int
 
 
 def allowance(converged: Any) -> Any:
@@ -83,8 +84,7 @@ def jacobian_of(f: Callback, x: Any, *params: Any) -> Arrays:
 
 
 def _pushed_forward(f: Callback, tangent: Any, *args: Any) -> Arrays:
-    results, pull = linearized(f.inline, args, [0])
-    return list(transposed(pull, results)(tangent))
+    return [f.pushed(args, [0], [tangent[None]])[1][0]]
 
 
 def _by_products(equations: Equations, product: Callback, b: Any, *args: Any) -> Any:
@@ -127,15 +127,16 @@ def _check(equations: Equations, x: Any, allowed: Any, *params: Any) -> tuple[fl
     try:
         (residual,) = equations.residual.run(x, *params)
         step = newton_step(equations, x, params, residual)
-        scale = 1 + np.abs(x) + 1e-3 * np.abs(x).max(-1, keepdims=True, initial=0)
-        if (np.abs(step) > allowed * scale).any():
-            cause = f"it did not converge, and is about {np.abs(step).max():.2g} from a solution"
+        size, own = np.abs(x[..., : equations.checked]), np.abs(step[..., : equations.checked])
+        largest = size.max(-1, keepdims=True)
+        if (own > allowed * (1 + size + 1e-3 * largest)).any():
+            cause = f"it did not converge, and is about {own.max():.2g} from a solution"
             raise no_gradient(equations.name, cause, remedy, equations.location)
-        is_moved = (x - step != x).any()
-        change = newton_step(equations, x - step, params, residual) - step if is_moved else 0 * step
+        again = newton_step(equations, x - step, params, residual) if step.any() else step
     except np.linalg.LinAlgError:
         raise _singular(equations) from None
-    if not (np.abs(change).max(-1) <= _LARGEST_CHANGE * np.abs(step).max(-1)).all():
+    change = np.abs(again - step)[..., : equations.checked]
+    if not (change <= _LARGEST_CHANGE * own.max(-1, keepdims=True) + 1e-15 * largest).all():
         raise _singular(equations)
     return (1.0,)
 
@@ -162,7 +163,8 @@ def _root_rule(
     equations: Equations,
 ) -> list[Any]:
     f, positions = equations.residual, tuple(k for k, w in enumerate(wanted[1:]) if w and k)
-    if equations.is_checked:
+    f.verify()
+    if equations.checked:
         g = g * hosted(_check, [equations], [SCALAR], found, allowed, *params)[0]
     if equations.linear_solve is None:
         matrix = f.derive(jacobian_of, (), x, *params)[1]
@@ -170,7 +172,7 @@ def _root_rule(
     else:
         (guess,) = hosted(_solve_adjoint, [equations], [Form.of(g)], g, x, *params)
         residual = f.derived(_adjoint_residual, (g, g, x, *params))
-        adjoint = equations._replace(residual=residual, is_checked=False)
+        adjoint = equations._replace(residual=residual, checked=0)
         multiplier = call(ROOT, guess, allowance(True), g, x, *params, equations=adjoint)
     parts = iter(f.derive(pulled_back, [positions], -multiplier, x, *params))
     return [None, None, *(next(parts) if w else None for w in wanted[2:])]
@@ -223,5 +225,5 @@ def as_root(
     if not (is_active(*closure.captured) and x.size):
         return x
     solve = linear_solve or default_solve(x.size)
-    equations = Equations(closure.callback, name, user_location(), solve)
+    equations = Equations(closure.callback, name, user_location(), solve, x.size)
     return call(ROOT, x, allowance(converged), *closure.captured, equations=equations)

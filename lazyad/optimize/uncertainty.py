@@ -108,9 +108,9 @@ class FitResult(OptimizeResult):  # type: ignore[misc]
     @classmethod
     def of(cls, result: Any, layout: Layout, estimate: Callable[[], Any] | None) -> "FitResult":
         """`estimate` gives the covariance matrix, if there is one."""
-        fit = cls(result, x=layout.nested(result.x))
-        vars(fit).update(_layout=layout, _estimate=estimate, _vector=result.x, _names=None)
-        return fit
+        fit: Any = cls(result, x=layout.nested(result.x))
+        fit.__dict__.update(_layout=layout, _estimate=estimate, _vector=result.x, _names=None)
+        return fit  # type: ignore[no-any-return]
 
     def _split(self, array: Any, change: Callable[[Any], Any]) -> Any:
         """Nest the last axis."""

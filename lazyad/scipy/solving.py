@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyad.dispatch.exits import decisions
 from lazyad.dispatch.replacements import replaces
 from lazyad.frontend.promotion import PROMOTED
 from lazyad.frontend.session import session
@@ -52,9 +53,10 @@ def _watched(function: Function) -> Function:
             except Exception:  # if it is the function's own, it is raised again below
                 pass
             may_be_plain = False
-        guards = scope and scope.guards
+        guards, decided = scope and scope.guards, decisions.count
         result = careful(*args, **kwargs)
-        if any(map(varies, items_in(result))) or (scope and scope.guards) is not guards:
+        has_decided = decisions.count > decided or (scope and scope.guards) is not guards
+        if has_decided or any(map(varies, items_in(result))):
             raise _Involved
         is_plain = may_be_plain
         return replaced(plain, result)
@@ -224,7 +226,7 @@ class _Deferred(dict[str, Any]):
         return super().__contains__(name) or (not is_special and name in self.keys())
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
+        yield from self.keys()
 
     def __len__(self) -> int:
         return len(self.keys())

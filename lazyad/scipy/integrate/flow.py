@@ -17,7 +17,7 @@ from lazyad.extending import stop_gradient
 from lazyad.graph.record import call
 from lazyad.graph.subgraphs import Form
 from lazyad.implicit.callbacks import REAL, Callback, by_rows
-from lazyad.implicit.derivatives import Arrays, linearized, mapped, transposed
+from lazyad.implicit.derivatives import Arrays
 from lazyad.implicit.hosted import hosted, solution_marker
 from lazyad.implicit.jumps import moving_jump
 from lazyad.ops.joining import pieces_of
@@ -116,9 +116,9 @@ def _with_tangents(f: Callback, size: int, positions: Sequence[int], t: Any, *ar
     """The slopes of the state and of its tangents. The parameters' own tangents come last."""
     count = len(args) - len(positions)
     (state, *params), tangents = args[:count], args[count:]
-    results, pull = linearized(f.inline, (t, state[:size], *params), [1, *positions])
-    (slopes,) = mapped(transposed(pull, results), state[size:].reshape(-1, size), *tangents)
-    return [np.concatenate([results[0], slopes.ravel()])]
+    directions = state[size:].reshape(-1, size), *tangents
+    slope, slopes = f.pushed((t, state[:size], *params), [1, *positions], directions)
+    return [np.concatenate([slope, slopes.ravel()])]
 
 
 def _extended(
@@ -169,6 +169,7 @@ def _gradients(flow: Flow, wanted: Sequence[bool], g: Any, states: Any, *inputs:
     """Give the gradient of `sum(g * states)` in each input that is wanted."""
     _, start, end, times, y0, *params = inputs
     rhs, found = flow.system.rhs, list[Any]([None] * len(inputs))
+    rhs.verify()
     if not g.size:
         return found
     if wanted[_TIMES]:

@@ -134,7 +134,7 @@ def _odeint(original: Function, arguments: Arguments) -> Any:
     options = {"max_step": longest, "pattern": _pattern(len(y0), None, below, above)}
     problem = Problem("odeint", None, equation.spread(np.maximum(rtol, _LEAST_RTOL)), options)
     equation.prepare(problem, atol, times[0])
-    rows = equation.attached(*run.outputs, times)
+    rows = equation.attached(run.outputs[0], run.outputs[1], times)
     return (rows, result_of(run, OptimizeResult, {})) if is_full else rows
 
 
@@ -146,16 +146,15 @@ class _Steps(CachedNode):
 
     __slots__ = ("last", "made", "make")
 
-    def __new__(cls, make: Function, last: Function) -> "_Steps":
-        self = super().__new__(cls)
-        self.make, self.last, self.made, self.layout = as_now(make), last, None, None
-        return self
+    def __init__(self, make: Function, last: Function) -> None:
+        self.make, self.last, self.layout = as_now(make), as_now(last), None
+        self.made: Node | None = None
 
     @property
     def node(self) -> Node:
         if self.made is None:
             self.made = as_node(self.make())
-        return self.made  # type: ignore[no-any-return]
+        return self.made
 
     @node.setter
     def node(self, node: Node) -> None:

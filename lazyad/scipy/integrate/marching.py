@@ -13,9 +13,9 @@ import numpy as np
 
 from lazyad.graph.native import native
 from lazyad.implicit.callbacks import Callback, Staged, pulled_back
-from lazyad.implicit.derivatives import Arrays
+from lazyad.implicit.derivatives import Arrays, linearized
 from lazyad.optimize.vectors import as_vector
-from lazyad.scipy.integrate.control import pick, renewed, repeat, rms
+from lazyad.scipy.integrate.control import ZERO, pick, renewed, repeat, rms
 from lazyad.scipy.integrate.newton_matrices import LARGEST_INVERTED, dense_jacobian
 from lazyad.scipy.integrate.steppers import Equation, first_step, stepper_named
 
@@ -47,15 +47,15 @@ class Controls(NamedTuple):
 
 
 class _Forward:
-    integrals: int | None = None
+    has_integrals = False
 
     def __init__(self, system: System, sparse: Any, controls: Controls, params: Arrays) -> None:
         self.system, self.params, self.find_jacobian = system, params, sparse or dense_jacobian
         self.direction, self.longest, self.rtol, self.atol = controls
         self.block, self.is_strict = system.block, system.is_strict
 
-    def slope(self, t: Any, y: Any) -> Arrays:
-        return [self.direction * self.system.rhs(self.direction * t, y, *self.params)[0]]
+    def slope(self, t: Any, y: Any) -> Any:
+        return self.direction * self.system.rhs(self.direction * t, y, *self.params)[0]
 
     def jacobian(self, t: Any, y: Any) -> Any:
         given = self.direction * t, y[: self.block], *self.params[: self.system.base_params]
@@ -73,8 +73,8 @@ class _Forward:
         noise = 1e-15 * np.max(size.reshape(-1, self.block), 1, keepdims=True) + _TINY
         return np.maximum(scale.reshape(-1, self.block), noise).ravel()
 
-    def integral_error(self, change: Any, error: Any) -> Any:
-        raise NotImplementedError
+    def integrals(self, times: Any, states: Any, weights: Any) -> tuple[Any, Sequence[Any]]:
+        return np.zeros(1), [ZERO] * (len(weights) - 1)
 
 
 class Piece(NamedTuple):
@@ -98,9 +98,13 @@ class Piece(NamedTuple):
         return y
 
 
-def _adjoint_slopes(f: Callback, positions: Sequence[int], *args: Any) -> Arrays:
-    slope, *others = pulled_back(f, [1, *positions], *args)
-    return [slope, as_vector(others) if others else np.zeros(1)]
+def _summed_gradients(
+    f: Callback, positions: Sequence[int], weights: Any, adjoints: Any, *args: Any
+) -> Arrays:
+    """Pull back a batch of points at once, so that outer products become one matrix product."""
+    rows = [k < 2 for k in range(len(args))]
+    _, pull = linearized(partial(f.over_rows, rows), args, positions)
+    return [as_vector(pull(weights[k][:, None] * adjoints)) for k in range(len(weights))]
 
 
 class _Backward(_Forward):
@@ -111,18 +115,25 @@ class _Backward(_Forward):
     ) -> None:
         vars(self).update(vars(forward))
         self.positions, self.piece, self.floor, self.is_strict = positions, piece, floor, True
-        self.integrals = max(1, sum(self.params[k - 2].size for k in positions))
+        self.has_integrals = True
         self.total: Any = None
 
-    def slope(self, t: Any, y: Any) -> Arrays:
+    def slope(self, t: Any, y: Any) -> Any:
         given = self.direction * y, -self.direction * t, self.piece.at(-t), *self.params
-        return self.system.rhs.derive(_adjoint_slopes, [self.positions], *given)
+        return self.system.rhs.derive(pulled_back, [(1,)], *given)[0]
 
     def jacobian(self, t: Any, y: Any) -> Any:
         return super().jacobian(-t, self.piece.at(-t)).T
 
-    def integral_error(self, change: Any, error: Any) -> Any:
-        return rms(error) / (self.floor + self.rtol[0] * rms(self.total + change))
+    def integrals(self, times: Any, states: Any, weights: Any) -> tuple[Any, Sequence[Any]]:
+        if not self.positions:
+            return super().integrals(times, states, weights)
+        given = self.direction * weights, states, -self.direction * times, self.piece.at(-times)
+        change, *errors = self.system.rhs.derive(
+            _summed_gradients, [self.positions], *given, *self.params
+        )
+        allowed = self.floor + self.rtol[0] * rms(self.total + change)
+        return change, [rms(error) / allowed for error in errors]
 
 
 def _try(

@@ -13,7 +13,7 @@ from scipy import linalg, sparse
 from scipy.sparse.linalg import splu
 
 from lazyad.implicit.callbacks import Callback
-from lazyad.implicit.derivatives import Arrays, linearized, mapped, transposed
+from lazyad.implicit.derivatives import Arrays
 
 LARGEST_INVERTED = 40
 _PROBES_AT_ONCE = 64
@@ -22,8 +22,7 @@ _DENSEST_SPARSE = 0.1
 
 def _products(f: Callback, directions: Any, *args: Any) -> Arrays:
     """Give the Jacobian in the state, times each of the directions."""
-    results, pull = linearized(f.inline, args, [1])
-    (found,) = mapped(transposed(pull, results), directions)
+    _, found = f.pushed(args, [1], [directions])
     return [np.where(np.isfinite(found), found, 0)]
 
 

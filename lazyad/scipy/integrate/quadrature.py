@@ -147,6 +147,7 @@ def _integral_rule(
     integral: _Integral,
 ) -> list[Any]:
     f, found = integral.integrand, list[Any]([None] * len(wanted))
+    f.verify()
     if dict(integral.options).get("weight") and any(wanted[3:6]):
         what = "the derivative of quad with `weight`, in wvar or in a limit,"
         raise unsupported(what, "Write the weight into the integrand.")

@@ -25,22 +25,24 @@ class Equation(Protocol):
 
     #: The state is made of blocks of this size, whose Jacobians are all taken to be the same.
     block: int
-    #: How many integrals ride along, or None if the solution is to be interpolated.
-    integrals: int | None
+    #: Integrals ride along with the solution, which is then not interpolated.
+    has_integrals: bool
     #: Interpolation has to be as accurate as the steps, even if the equation is stiff.
     is_strict: bool
     rtol: Any
 
-    def slope(self, t: Any, y: Any) -> Sequence[Any]:
-        """Give the slope, and then the integrands if there are any."""
+    def slope(self, t: Any, y: Any) -> Any: ...
 
     def jacobian(self, t: Any, y: Any) -> Any: ...
 
     def scale(self, y: Any, other: Any) -> Any:
         """Give the error that each element may have in a step between these two states."""
 
-    def integral_error(self, change: Any, error: Any) -> Any:
-        """Give the error of a step's integrals, as a multiple of what is allowed."""
+    def integrals(self, times: Any, states: Any, weights: Any) -> tuple[Any, Sequence[Any]]:
+        """Sum the integrands at these points, with each row of weights.
+
+        Give the first sum, and the sizes of the others as multiples of the error that is allowed.
+        """
 
 
 class Attempt(NamedTuple):
@@ -64,11 +66,14 @@ class RungeKutta:
         self.table = np.zeros((len(self.times),) * 2)
         self.table[:stages, : scipys.A.shape[1]], self.table[stages, :stages] = scipys.A, scipys.B
         if name == "DOP853":
-            self.table[stages + 1 :], self.errors = scipys.A_EXTRA, np.array([scipys.E5, scipys.E3])
+            self.table[stages + 1 :], errors = scipys.A_EXTRA, np.array([scipys.E5, scipys.E3])
             self.interpolation = _dormand_prince_interpolation(self.table[stages], scipys.D, stages)
         else:
-            self.errors, self.interpolation = scipys.E[None], scipys.P.T
+            errors, self.interpolation = scipys.E[None], scipys.P.T
         self.degree = len(self.interpolation)
+        #: The weights of the stages in the step, and in each estimate of its error.
+        self.sums = np.vstack([self.table[stages, : self.stages], errors])
+        self.stages_used = int(np.flatnonzero(self.sums.any(0))[-1]) + 1
 
     def first_memory(self, y: Any) -> tuple[Any, ...]:
         return np.zeros(y.shape), FALSE, FALSE
@@ -84,34 +89,35 @@ class RungeKutta:
 
     def attempt(self, equation: Equation, t: Any, h: Any, y: Any, *memory: Any) -> Attempt:
         first, is_known, has_failed = memory
-        integrals = equation.integrals
-        count = len(self.times) if integrals is None else self.stages
-        table, weights = self.table[:count, :count], self.table[self.stages - 1, :count]
-        sums = [] if integrals is None else [weights, *self.errors]
-        skipped = pick(is_known, np.int64(1), np.int64(0)) if integrals is None else 0
+        has_integrals = equation.has_integrals
+        count = self.stages_used if has_integrals else len(self.times)
+        table = self.table[:count, :count]
+        skipped = 0 if has_integrals else pick(is_known, np.int64(1), np.int64(0))
 
-        def stage(number: Any, slopes: Any, *totals: Any) -> Sequence[Any]:
+        def stage(number: Any, slopes: Any) -> Sequence[Any]:
             k = number + skipped
             state = y + (row(table, k) @ slopes) * h
-            slopes[k], *integrand = equation.slope(t + row(self.times, k) * h, state)
-            return TRUE, slopes, *(x + row(w, k) * integrand[0] for x, w in zip(totals, sums))
+            slopes[k] = equation.slope(t + row(self.times, k) * h, state)
+            return TRUE, slopes
 
         slopes = np.concatenate([first[None], np.zeros((count - 1, len(y)))])
-        zeros = [np.zeros(integrals or 0) for _ in sums]
-        _, slopes, *totals = repeat(count - skipped, stage, slopes, *zeros, bound=count)
-        following = y + h * (weights @ slopes)
+        slopes = repeat(count - skipped, stage, slopes, bound=count)[1]
+        sums = self.sums[:, : min(count, self.stages)]
+        change, *errors = h * (sums @ slopes[: self.stages])
+        following = y + change
         scale = equation.scale(y, following)
-        error = self._norm([rms((e @ slopes[: self.stages]) * h / scale) for e in self.errors])
-        if integrals is None:
-            extra = h * (self.interpolation @ slopes)
+        error = self._norm([rms(e / scale) for e in errors])
+        if has_integrals:
+            used = np.flatnonzero(sums.any(0))
+            times, states = t + self.times[used] * h, y + (table[used] @ slopes) * h
+            extra, others = equation.integrals(times, states, h * sums[:, used])
+            error = np.maximum(error, self._norm(others))
         else:
-            extra = h * totals[0]
-            others = self._norm([equation.integral_error(extra, h * x) for x in totals[1:]])
-            error = np.maximum(error, others)
+            extra = h * (self.interpolation @ slopes)
         is_accepted = error < 1
         factor = np.fmax(_SAFETY * error ** (-1 / (self.order + 1)), _LEAST_FACTOR)
         factor = np.minimum(factor, pick(has_failed, ONE, _GREATEST_FACTOR))
-        if integrals is None:
+        if not has_integrals:
             first = pick(is_accepted, slopes[self.stages - 1], slopes[0])
         return Attempt(is_accepted, following, factor, extra, (first, TRUE, ~is_accepted))
 
@@ -120,7 +126,8 @@ def _dormand_prince_interpolation(weights: Any, later: Any, last: int) -> Any:
     """DOP853's interpolant is a sum over products of x and 1 - x. Give it in powers of x."""
     start, end = np.eye(len(weights))[[0, last]]
     terms = np.vstack([weights, start - weights, 2 * weights - start - end, later])
-    powers, product = np.zeros((len(terms) + 1, len(terms))), np.ones(1)
+    powers = np.zeros((len(terms) + 1, len(terms)))
+    product: Any = [1]
     for k in range(len(terms)):
         product = polynomial.polymul(product, [1, -1] if k % 2 else [0, 1])
         powers[: len(product), k] = product
@@ -149,8 +156,9 @@ class Radau:
         self.blocks = self.into_basis @ inverse @ self.basis
         self.shifts = self.blocks[0, 0], complex(self.blocks[1, 1], -self.blocks[1, 2])
         table = np.linalg.inv(inverse)
-        self.weights = np.r_[0, table[2]]
-        self.errors = np.r_[1, -self.interpolation[0] @ table] / self.shifts[0]
+        #: For an integral: the weights of the start and the stages in it, and in its error.
+        error = np.r_[1, -self.interpolation[0] @ table] / self.shifts[0]
+        self.sums = np.array([np.r_[0, table[2]], error])
 
     def first_memory(self, y: Any) -> tuple[Any, ...]:
         return np.zeros((3, len(y))), ONE, ZERO, FALSE
@@ -167,7 +175,7 @@ class Radau:
 
         def iterate(number: Any, changes: Any, _: Any, rate: Any, before: Any) -> Sequence[Any]:
             def stage(k: Any, slopes: Any) -> Sequence[Any]:
-                slopes[k] = equation.slope(t + row(self.times, k) * h, y + changes[k])[0]
+                slopes[k] = equation.slope(t + row(self.times, k) * h, y + changes[k])
                 return TRUE, slopes
 
             slopes = repeat(3, stage, np.zeros(changes.shape))[1]
@@ -191,26 +199,18 @@ class Radau:
         scale = equation.scale(y, y + np.sum(terms, 0))
 
         def estimate(_: Any, error: Any, size: Any) -> Sequence[Any]:
-            error = solve(equation.slope(t, y + error)[0] - terms[0] / h)
+            error = solve(equation.slope(t, y + error) - terms[0] / h)
             size = rms(error / scale)
             return has_failed & (size > 1), error, size
 
         # A second estimate would let a step pass over a fast transient, which integrals need.
         _, error, size = repeat(1 if equation.is_strict else 2, estimate, np.zeros(y.shape), ZERO)
-        if equation.is_strict and equation.integrals is None:
+        if equation.is_strict and not equation.has_integrals:
             # Where the equation is stiff, a step can be far better than its interpolation.
             state, slope = y + 0.85**self.powers @ terms, (self.powers * 0.85**self.powers) @ terms
-            defect = equation.slope(t + 0.85 * h, state)[0] - slope / (0.85 * h)
+            defect = equation.slope(t + 0.85 * h, state) - slope / (0.85 * h)
             size = np.maximum(size, rms(solve(defect) / scale))
         return error, size
-
-    def _integrals(self, equation: Equation, t: Any, h: Any, states: Any) -> Sequence[Any]:
-        def add(k: Any, total: Any, error: Any) -> Sequence[Any]:
-            integrand = equation.slope(t + row(np.r_[0, self.times], k) * h, states[k])[1] * h
-            weight, other = row(self.weights, k), row(self.errors, k)
-            return TRUE, total + weight * integrand, error + other * integrand
-
-        return repeat(4, add, *np.zeros((2, equation.integrals or 0)))[1:]
 
     def attempt(self, equation: Equation, t: Any, h: Any, y: Any, *memory: Any) -> Attempt:
         last, last_h, last_error, has_failed, is_due, is_current, made_for, *parts = memory
@@ -224,10 +224,12 @@ class Radau:
         iterations, changes, is_solved, rate = self._collocate(equation, t, h, y, guess, matrices)
         extra = terms = self.interpolation @ changes
         error, size = self._error(equation, t, h, y, terms, has_failed, matrices.solve_real)
-        if equation.integrals is not None:
+        if equation.has_integrals:
             states = y + np.concatenate([error[None], changes])
-            extra, others = self._integrals(equation, t, h, states)
-            size = np.maximum(size, equation.integral_error(extra, others))
+            extra, (other,) = equation.integrals(
+                t + np.r_[0, self.times] * h, states, h * self.sums
+            )
+            size = np.maximum(size, other)
         is_accepted, most = is_solved & (size <= 1), 2 * self._MOST_ITERATIONS
         trend = pick(last_error > 0, h / last_h * (last_error / size) ** 0.25, ONE)
         factor = _SAFETY * (most + 1) / (most + iterations) * np.fmin(trend, 1) * size**-0.25
@@ -258,10 +260,10 @@ def stepper_named(name: str) -> Stepper:
 
 def first_step(equation: Equation, order: int, t: Any, y: Any, span: Any) -> Any:
     """Guess a step from the sizes of the state and of its first two derivatives."""
-    scale, (slope,) = equation.scale(y, y), equation.slope(t, y)
+    scale, slope = equation.scale(y, y), equation.slope(t, y)
     size, speed = rms(y / scale), rms(slope / scale)
     trial = np.minimum(pick((size < 1e-5) | (speed < 1e-5), 1e-6, 0.01 * size / speed), span)
-    change = equation.slope(t + trial, y + trial * slope)[0] - slope
+    change = equation.slope(t + trial, y + trial * slope) - slope
     rate = np.fmax(speed, rms(change / scale) / trial)
     h = pick(rate <= 1e-15, np.maximum(1e-6, trial * 1e-3), (0.01 / rate) ** (1 / (order + 1)))
     return np.fmin(np.minimum(100 * trial, h), span)

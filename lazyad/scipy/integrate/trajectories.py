@@ -179,7 +179,11 @@ class Trajectory:
         atol = np.min(atol) / np.maximum(
             1, np.maximum(np.abs(self.y0), np.abs(self.at(times)).max(0))
         )
-        method, budget = self.method, problem.budget(self.system, len(stops) + len(self.times()))
+        steps = sum(map(len, self.meshes))
+        method, budget = self.method, problem.budget(self.system, len(stops) + steps)
+        # Each jump starts a transient, which the forward steps did not have to follow.
+        if method == "RK45" and problem.rtol.max() <= 1e-6 and 8 * len(stops) > steps:
+            method = "DOP853"
         controls = problem.controls(method, self.direction, atol, False)
         room = min(WINDOW, max(4, 20_000 // len(self.y0)))
         total, t, h, y = np.zeros(max(size, 1)), stops[0], np.float64(0), jumps[0]

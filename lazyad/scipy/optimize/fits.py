@@ -10,7 +10,7 @@ from scipy.optimize import Bounds, OptimizeResult
 
 from lazyad.graph.subgraphs import Form
 from lazyad.implicit.callbacks import REAL, in_scope
-from lazyad.implicit.derivatives import linearized, mapped, transposed
+from lazyad.implicit.derivatives import pushed_by_transposing
 from lazyad.ops.declare import unsupported
 from lazyad.ops.joining import as_array
 from lazyad.optimize.uncertainty import model_parameters, weights_for, whitened
@@ -46,8 +46,7 @@ def least_squares_solution(run: Run, f: Function, original: Function, box: Any =
 
 
 def _jacobian(f: Function, x: Any) -> Any:
-    results, pull = linearized(lambda x: [np.ravel(f(x))], [x], [0])
-    return mapped(transposed(pull, results), np.eye(len(x)))[0].T
+    return pushed_by_transposing(lambda x: [np.ravel(f(x))], [x], [0], [np.eye(len(x))])[1].T
 
 
 @solver_rule(optimize.least_squares, callbacks="fun jac loss")
