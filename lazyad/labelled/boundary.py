@@ -18,6 +18,7 @@ from lazyad.graph.arrays import detached
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.ledger import ledger
 from lazyad.graph.record import plain
+from lazyad.graph.trees import SPLITTERS, Labels
 from lazyad.ops.gradient_free import carries_gradient
 from lazyad.ops.labelled import labelled_rules
 
@@ -81,6 +82,18 @@ def with_nodes(change: Function, data: Any) -> Any:
         return rebuild([on_leaf(array) for array in arrays])
 
     return mapped(on_leaf, data)
+
+
+def _split(obj: Any) -> tuple[Labels, Sequence[Any]] | None:
+    """Make an object that holds nodes a container, so that a transform can return it."""
+    rules = labelled_rules[type(obj)]
+    if rules is None or not isinstance(obj, rules.CONTAINERS) or not rules.holds_node(obj):
+        return None
+    arrays, rebuild = rules.parts(obj)
+    return Labels(rebuild), arrays
+
+
+SPLITTERS.append(_split)
 
 
 def unless_stacked(arrays: Sequence[Any], rebuild: Rebuild) -> Rebuild:
