@@ -287,6 +287,16 @@ def test_warnings_that_are_errors_are_raised():
     assert is_compiled(step) and is_native(step)
 
 
+def test_a_long_trace_checks_only_its_results_for_warnings(monkeypatch):
+    monkeypatch.setattr("lazyad.replay.warning_checks.MOST_CHECKED_CALLS", 2)
+    step = la.jit(lambda x: np.sum(np.log(x * 2) + np.exp(x)))
+    with warnings.catch_warnings(action="error"):
+        step(abs(X)), step(X * np.nan)
+        with pytest.raises(RuntimeWarning, match="log"):
+            step(X)
+    assert is_compiled(step) and len(versions(step)) == 1
+
+
 def test_a_hot_graph_raises_warnings_that_are_errors():
     x = la.Variable(abs(X))
     y = np.sum(np.log(x))

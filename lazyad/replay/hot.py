@@ -67,7 +67,7 @@ class _Compiled:
                 found = gradients_of(root, order, wrap(seeds[0]), on_nodes=True)
                 grads = {variable: node_of(grad) for variable, grad in found.items()}
         outputs = [root, *grads.values()]
-        checks = warning_checks(order) if warnings_are_raised() else []
+        checks = warning_checks(order, moving, [root]) if warnings_are_raised() else []
         everything = nodes_to_run([*outputs, *checks], scope)
         #: It has guards that the graph lacks, so it may decline what eager mode accepts.
         self.assumes_more = bool(checks or scope.guards)

@@ -12,3 +12,5 @@ MOST_FALSE_ALARMS = 16
 LEAST_REGION_CALLS = 1000
 #: How many of the latest regions keep their workspaces, which may hold large tapes.
 MOST_WORKSPACES = 4
+#: Where warnings are errors, a plan with up to so many elementwise calls checks each of them.
+MOST_CHECKED_CALLS = 100

@@ -1,6 +1,6 @@
 """Guards that make a plan decline where NumPy would warn, for when warnings are exceptions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import and_
 from typing import Any
@@ -9,10 +9,11 @@ import numpy as np
 
 from lazyad.errors import user_location
 from lazyad.graph.guards import GUARD
-from lazyad.graph.handles import wrap
+from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.nodes import Node
 from lazyad.graph.record import apply
 from lazyad.graph.state import Scope, modes
+from lazyad.replay.limits import MOST_CHECKED_CALLS
 
 _SILENT = """negative positive absolute fabs sign conjugate copysign maximum minimum fmax fmin floor
 ceil trunc rint heaviside tanh arctan arctan2 arcsinh"""
@@ -34,12 +35,29 @@ def _where_it_warns(node: Node) -> Any:
     return invalid | reduce(and_, map(np.isfinite, operands), np.isinf(result))
 
 
-def warning_checks(nodes: Iterable[Node]) -> list[Node]:
-    """Record a guard for each elementwise call that may overflow or give an invalid value."""
-    settings = {"expected": np.False_, "location": user_location()}
+def _are_finite(nodes: Iterable[Node]) -> Any:
+    inexact = (wrap(node) for node in nodes if node.dtype.kind in "fc")
+    return reduce(and_, (np.all(np.isfinite(x)) for x in inexact), np.True_)
+
+
+def warning_checks(
+    nodes: Iterable[Node], inputs: Sequence[Node], outputs: Sequence[Node]
+) -> list[Node]:
+    """Record a guard for each elementwise call that may overflow or give an invalid value.
+
+    So many guards would keep a long trace from being compiled as loops. There, one guard tells
+    whether finite inputs have given finite outputs.
+    """
+    calls = [node for node in nodes if node.inputs and node.operator.family == "elementwise"]
+    if not calls:
+        return []
     with modes(scope=Scope(is_staging=True), lazy=True, allowed=0):
-        calls = (node for node in nodes if node.inputs and node.operator.family == "elementwise")
-        failures = [np.any(warns) for warns in map(_where_it_warns, calls) if warns is not None]
+        if len(calls) > MOST_CHECKED_CALLS:
+            found = [_are_finite(inputs) & ~_are_finite(outputs)]
+        else:
+            found = list(map(_where_it_warns, calls))
+        failures = [np.any(warns) for warns in found if isinstance(warns, ArrayNode)]
+    settings = {"expected": np.False_, "location": user_location()}
     # A guard has no rule for its shape, so a staging scope would compute it at once.
     with modes(scope=None, lazy=True):
         guards = [apply(GUARD, (failed,), settings).node for failed in failures]

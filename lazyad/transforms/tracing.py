@@ -98,7 +98,7 @@ class _Trace:
                 self.foreign = self.outside + [given[k] for k in self.arguments.data_arrays()]
                 # Taking a view's node may record a last read, so this is part of the trace.
                 self.results = Results(self.returned, arrays, self.written, self.foreign)
-                self.checks = warning_checks(self.scope.may_warn)
+                self.checks = warning_checks(self.scope.may_warn, self.inputs, self.results.outputs)
         finally:
             self.scope.level.close()
             self.scope.when_full = None
