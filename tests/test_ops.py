@@ -154,9 +154,8 @@ def test_compiled_is_eager(function, sample, single, monkeypatch):
     compiled = la.jit(eager)
     for seed in 0, 1:
         arrays = prepare(function, sample, seed, single)[1]
-        assert_same(
-            flatten(compiled(*arrays))[0], flatten(eager(*arrays))[0], 1e-4 if single else 1e-11
-        )
+        expected = flatten(eager(*arrays))[0]  # first, since a trace that fills a cache has no plan
+        assert_same(flatten(compiled(*arrays))[0], expected, 1e-4 if single else 1e-11)
     assert is_compiled(compiled)
 
 

@@ -79,6 +79,8 @@ class _Jitted(PlanCache[Any]):
         self.eager_calls += not (outcome.is_compiled or outcome.result is MISS)
         alike, latest = self.find(arguments.key), [*self.plans.values()][-1:]
         reason = why_traced(arguments.kinds(), alike, latest[0] if latest else [], outcome.version)
+        if not self._may_fill_cache:
+            reason = "the trace before has filled a cache"
         self.traces.append((self.traces[-1][0] + 1 if self.traces else 1, reason))
         earned, self._replays_at_trace = self.replays - self._replays_at_trace, self.replays
         self._debt = max(self._debt - earned, 0) + (_RETRACE if alike else _NEW_TRACE)
