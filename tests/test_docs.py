@@ -35,6 +35,7 @@ def test_the_manual_builds_with_no_broken_link(tmp_path):
     ("name", "bound"),
     [
         ("fit_ode", 2),
+        ("stiff_kinetics", 3),
         ("inverse_heat", 0.12),
         ("gaussian_process", 0.1),
         ("hamiltonian_monte_carlo", 0.06),

@@ -1,5 +1,6 @@
 """lazyad.optimize, and jitted functions as SciPy's callbacks."""
 
+import pickle
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 import lazyad as la
-from lazyad.optimize import SGD, Adam, least_squares, minimize
+from lazyad.optimize import SGD, Adam, curve_fit, least_squares, minimize
 
 T = np.linspace(0, 2, 30)
 Y = 3 * np.exp(-1.5 * T) + 0.5 - 0.2 * T
@@ -82,6 +83,93 @@ def test_a_dataclass_and_float32_come_back_as_they_went_in():
     start = Line(np.ones(1, np.float32), 0.0)
     found = least_squares(lambda p: (p.slope - 2, [p.height + 1]), start).x
     assert (found.slope.dtype, found.slope[0], found.height) == (np.float32, 2, pytest.approx(-1))
+
+
+NOISY = Y + np.random.default_rng(0).normal(0, 0.01, len(T))
+
+
+def curve(t, size, rate, height, slope):
+    return size * np.exp(-rate * t) + height + slope * t
+
+
+def test_errors_are_nested_as_the_parameters_and_print_as_a_table():
+    _, expected = scipy.optimize.curve_fit(curve, T, NOISY)
+    fit = least_squares(residuals, START, (T, NOISY))
+    assert_allclose(fit.cov, expected, rtol=1e-4)
+    assert_allclose([fit.stderr["rate"], *fit.stderr["trend"]], np.diag(expected)[1:] ** 0.5, 1e-4)
+    assert_allclose(fit.covariance["size"]["trend"], expected[0, 2:], rtol=1e-4)
+    assert_allclose(fit.covariance["trend"]["trend"], expected[2:, 2:], rtol=1e-4)
+    rows = [line.split() for line in str(fit).splitlines()]
+    assert [row[0] for row in rows[1:5]] == ["size", "rate", "trend[0]", "trend[1]"]
+    assert rows[2][1:] == [f"{fit.x['rate']:.6g}", f"{fit.stderr['rate']:.3g}"]
+    assert pickle.loads(pickle.dumps(fit)).stderr["rate"] == fit.stderr["rate"]
+
+
+def test_the_errors_of_a_likelihood():
+    def surprise(p, y):
+        return np.sum((y - p["mean"]) ** 2) / (2 * p["spread"] ** 2) + len(y) * np.log(p["spread"])
+
+    data = NOISY.copy()
+    fit = minimize(surprise, {"mean": 1, "spread": 1}, (data,), bounds={"spread": (0.1, None)})
+    data[:] = 0
+    assert_allclose(list(fit.stderr.values()), NOISY.std() / np.sqrt([30, 60]), rtol=1e-4)
+
+
+def test_errors_at_a_bound_and_where_the_data_say_nothing():
+    def line(p):
+        return (p["a"] + p["b"]) * T + p["c"] + p["d"] * T**2 - NOISY
+
+    start, bounds = dict.fromkeys("abcd", 0.0), {"d": (None, 0.1)}
+    for fit in (
+        least_squares(line, start, bounds=bounds, absolute_sigma=True),
+        minimize(lambda p: np.sum(line(p) ** 2) / 2, start, bounds=bounds),
+    ):
+        expected = np.sqrt(np.sum(T**2) / len(T) ** 2 / T.var())
+        assert_allclose(list(fit.stderr.values()), [np.inf, np.inf, expected, np.nan])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"sigma": 1 + T, "absolute_sigma": True, "p0": [2, 1, 0, 0]},
+        {"sigma": 0.5 ** np.abs(np.subtract.outer(T, T)), "bounds": (-1, [9, 9, 9, 1])},
+    ],
+)
+def test_curve_fit_is_scipys(options):
+    found = curve_fit(curve, pd.Series(T), list(NOISY), **options)
+    for a, b in zip(found, scipy.optimize.curve_fit(curve, T, NOISY, **options), strict=True):
+        assert_allclose(a, b, rtol=1e-3)
+    assert "height" in str(found) and found.stderr.shape == (4,)
+
+
+def test_curve_fit_by_name_and_its_refusals():
+    start = {"slope": 0, "height": 0, "size": 1, "rate": 1}
+    assert curve_fit(curve, T, Y, start, bounds={"rate": (0, 9)})[0]["size"] == pytest.approx(3)
+    with pytest.raises(RuntimeError, match="not found"):
+        curve_fit(curve, T, Y, maxfev=2)
+    with pytest.raises(ValueError, match="NaN"):
+        curve_fit(curve, T, Y * np.nan)
+
+
+def test_a_derivative_of_ones_own():
+    calls = []
+
+    def slope(p, t, y):
+        calls.append(p)
+        return la.grad(squares)(p, t, y)
+
+    def rows(p, t, y):
+        calls.append(p)
+        decay = np.exp(-p["rate"] * t)
+        return np.stack([decay, -p["size"] * t * decay, 1 + 0 * t, t], 1)
+
+    for fit, f, jac in (minimize, squares, slope), (least_squares, residuals, rows):
+        calls.clear()
+        for given in jac, "3-point":
+            assert_fitted(fit(f, START, (T, Y), jac=given).x, 0.05)
+        assert calls
+    assert_fitted(minimize(la.value_and_grad(squares), START, (T, Y), jac=True, tol=1e-14).x)
 
 
 def test_progress_is_shown_when_asked_and_not_for_a_short_fit(capsys):

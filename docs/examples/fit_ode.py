@@ -36,9 +36,7 @@ def main():
     observed = simulate(TRUE, 70) + np.random.default_rng(0).normal(0, 0.01, 70)
     guess = {"contact": 0.3, "recovery": 0.1, "first": 0.01}
     fit = la.optimize.least_squares(residuals, guess, (observed,), bounds=(0, 1))
-    errors = np.sqrt(np.diag(np.linalg.inv(fit.jac.T @ fit.jac)) * np.var(fit.fun, ddof=3))
-    for (name, value), error in zip(fit.x.items(), errors):
-        print(f"{name}: {value:.4f} ± {error:.4f}, truly {TRUE[name]}")
+    print(fit)
 
     _, axes = plt.subplots(figsize=(6, 3), layout="constrained")
     axes.plot(observed, ".", label="observed")
@@ -46,7 +44,7 @@ def main():
     axes.plot(simulate(fit.x, 70), label="fit")
     axes.set(xlabel="day", ylabel="share who are ill")
     axes.legend()
-    return max(abs(fit.x[name] - TRUE[name]) / error for name, error in zip(TRUE, errors))
+    return max(abs(fit.x[name] - TRUE[name]) / fit.stderr[name] for name in TRUE)
 
 
 if __name__ == "__main__":

@@ -50,9 +50,8 @@ def _as_scalar(loss: Function, *args: Any) -> Any:
 
 
 def _joined(residuals: Function, *args: Any) -> Any:
-    return np.concatenate(
-        [np.ravel(part) for part in flatten(routed(residuals)(*args))[0]], dtype=float
-    )
+    parts = flatten(routed(residuals)(*args))[0]
+    return np.concatenate([np.ravel(routed(np.asarray)(part)) for part in parts], dtype=float)
 
 
 def _hessian_times(loss: Function, point: tuple[Any, Any], *args: Any) -> Any:

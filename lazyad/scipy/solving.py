@@ -29,6 +29,9 @@ from lazyad.ops.joining import as_array
 Function = Callable[..., Any]
 Arguments = dict[str, Any]
 FLAG = Form((), np.dtype(bool))
+_ARRAYS = ArrayNode, np.ndarray, np.generic
+#: The arguments that SciPy converts to arrays.
+_DATA = {"x0", "y0", "p0", "t", "t_eval", "ydata", "sigma"}
 
 
 class _Involved(BaseException):
@@ -104,6 +107,8 @@ def _replacement(original: Function, rule: Function, callbacks: Sequence[str]) -
         arguments = dict(signature.bind(*args, **kwargs).arguments)
         for name in open_ended:
             arguments |= arguments.pop(name, {})
+        for name in arguments.keys() & _DATA:
+            arguments[name] = unlabelled(arguments[name])
         items = items_in(replaced(_opened, arguments))
         if not any(map(varies, items)):
             given = dict(arguments)
@@ -126,10 +131,16 @@ def as_tuple(args: Any) -> tuple[Any, ...]:
     return args if isinstance(args, tuple) else (args,)
 
 
+def unlabelled(data: Any) -> Any:
+    """Return a column or a labelled array as the array that SciPy would make of it."""
+    is_labelled = hasattr(data, "__array__") and not isinstance(data, _ARRAYS)
+    return in_scope(np.asarray)(data) if is_labelled else data
+
+
 def with_args(function: Function, args: Any, kwargs: Mapping[str, Any] | None = None) -> Function:
     """Return the user's callback as a function of what the solver varies."""
     run = in_scope(function)
-    return lambda *given: run(*given, *args, **(kwargs or {}))
+    return lambda *given: replaced(unlabelled, run(*given, *args, **(kwargs or {})))
 
 
 def closure_of(function: Function, *forms: Form, count: int = 1) -> Closure:
