@@ -1,5 +1,6 @@
 """Nodes, the cache, and forward and backward."""
 
+import contextlib
 import copy
 import gc
 import threading
@@ -8,6 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
+from helpers import versions
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lazyad as la
@@ -275,3 +277,44 @@ def test_a_decision_keeps_no_graph_alive():
     watched = weakref.ref(y.node)
     del x, y
     assert watched() is None
+
+
+def penalised(a):
+    try:
+        np.linalg.cholesky(a)
+    except np.linalg.LinAlgError:
+        return 1e10 + a[0, 0]
+    return np.sum(a)
+
+
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, la.trace])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_whether_a_call_raised_binds_the_nodes_built_after_it(scope, sign):
+    a = la.Variable(sign * np.eye(2))
+    with scope():
+        y = penalised(a)
+    for k in range(2, 2 * HOT):
+        a.value = sign * k * np.eye(2)
+        assert y.forward() == penalised(sign * k * np.eye(2))
+    a.value = -sign * np.eye(2)
+    with pytest.raises(np.linalg.LinAlgError if sign > 0 else la.GuardError):
+        y.forward()
+
+
+def test_a_trace_of_a_call_that_raised_holds_while_it_still_does():
+    step = la.jit(penalised)
+    for k in -1, -2, -3, 1, -4:
+        assert step(k * np.eye(2)) == penalised(k * np.eye(2))
+    assert len(versions(step)) == 2
+
+
+def test_calls_that_can_raise_keep_no_graphs_alive():
+    a, watched = la.Variable(np.eye(2)), []
+    for _ in range(5):
+        factor = np.linalg.cholesky(2 * a)
+        watched.append(weakref.ref(factor.node))
+        assert np.sum(factor[0]).value > 0
+    del factor
+    assert not any(reference() for reference in watched)
+    watched = [weakref.ref(np.linalg.cholesky(2 * a).node) for _ in range(100)]
+    assert not any(reference() for reference in watched[:-17])

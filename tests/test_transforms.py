@@ -10,6 +10,7 @@ from helpers import is_native, mix, numerical_gradient, versions
 from numpy.testing import assert_allclose
 
 import lazyad as la
+from lazyad.replay.hot import HOT, plan_of
 
 rng = np.random.default_rng(0)
 X, V, A = rng.normal(size=3), rng.normal(size=3), rng.normal(size=(5, 3))
@@ -224,3 +225,38 @@ def test_gradients_as_nodes_replay_and_differentiate():
     np.sum(slope).backward()
     assert_allclose(x.grad, 4 * np.cos(2 * V))
     assert x.grad_var is None
+
+
+def with_everything(u, rate, scale):
+    u[0] = np.sin(u[1]) * rate
+    count = np.sum(u > 0)
+    bent = np.exp(u) if u[2] > -5 else u
+    scaled = la.register(scaled_sine, bent) * la.stop_gradient(u[0]) * scale
+    return scaled[1:], rate * 2, count, np.linalg.qr(A * u)[1]
+
+
+@both_modes
+def test_a_checkpoint_is_one_node_and_changes_nothing(mode):
+    def loss(x, rate, block):
+        u = x * 1
+        part, doubled, count, r = block(u, rate, x[0])
+        u[1] = part[0]
+        return mix(u) + mix(part) * doubled * count + mix(r * r)
+
+    block = la.checkpoint(with_everything)
+    for transform in la.grad, la.hessian, lambda f: la.vmap(la.grad(f), (0, None, None)):
+        x = A if transform not in (la.grad, la.hessian) else X
+        found = mode(transform(loss))(x, 0.5, block)
+        assert_allclose(found, transform(loss)(x, 0.5, with_everything), atol=1e-11)
+    y = la.checkpoint(lambda x: np.sin(np.cos(x)))(la.Variable(X))
+    assert y.depth == 2 and y.node.inputs[0].operator.family == "call"
+
+
+def test_a_graph_with_a_checkpoint_replays_and_compiles():
+    x = la.Variable(X)
+    y = mix(la.checkpoint(tall)(x))
+    for k in range(2 * HOT):
+        x.value, x.grad = X + k / 10, None
+        y.backward()
+        assert_allclose(x.grad, numerical_gradient(lambda v: mix(tall(v)), X + k / 10), rtol=1e-5)
+    assert plan_of(y.node)[0] and not plan_of(y.node)[1].calls_python

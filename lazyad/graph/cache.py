@@ -77,9 +77,12 @@ def run_partial(
     """Read or write part of a buffer, at the cost of that part."""
     if not in_place:
         output = forward(*values, **params)
-        return (
-            copied(output) if base.is_donatable and type(output) in (ndarray, OnDevice) else output
-        )
+        if not (base.is_donatable and type(output) in (ndarray, OnDevice)):
+            return output
+        if type(output) is OnDevice or 2 * output.size < values[0].size:
+            return copied(output)
+        base.is_donatable = False  # one copy at the next write is cheaper than one at each read
+        return output
     if not (base.is_donatable and base.device is device):
         base.is_donatable = False
         return forward(_to_change(device, values[0]), *values[1:], **params)

@@ -7,7 +7,7 @@ from numpy._core.umath import _extobj_contextvar
 
 #: Returns an object that is replaced whenever the settings change; np.geterr is too slow to poll.
 current_settings = _extobj_contextvar.get
-set_settings = _extobj_contextvar.set
+set_settings, reset_settings = _extobj_contextvar.set, _extobj_contextvar.reset
 with np.errstate(all="ignore"):
     #: The settings under which rules run: they may meet 0/0 in a branch that is then discarded.
     IGNORING = current_settings()

@@ -25,10 +25,10 @@ def make_escapes_constant(scope: Scope) -> None:
     references, scope.recorded, scope.guards = scope.recorded or (), None, ()
     scope.watched.clear()
     scope.effects.clear()
-    live = ledger.live
-    for node in survivors(references):
-        if node.sources & live or not node.computed:
-            return  # a graph of Variables goes on from here
+    if not any(map(call, references)):
+        return
+    if any(node.sources & ledger.live or not node.computed for node in survivors(references)):
+        return  # a graph of Variables goes on from here
     # A node that forgets its inputs frees them, so most of an escape's graph is never visited.
     for node in survivors(references):
         output = node.output

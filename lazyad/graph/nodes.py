@@ -103,7 +103,6 @@ class Node(AbstractNode):
     keeps_node = False
     #: What repeated calls of `forward` and `backward` on this node have prepared.
     replay: Any = None
-    visited = 0
     #: The compiled replays that stand in for this node's cache.
     runs: tuple[Any, ...] = ()
 
@@ -114,16 +113,16 @@ class Node(AbstractNode):
 class Annotation(Generic[Value]):
     """A value that one feature keeps for some nodes. It lives exactly as long as its node."""
 
-    __slots__ = ("_key",)
+    __slots__ = ("key",)
 
     def __init__(self, name: str) -> None:
-        self._key = f"annotation {name}"
+        self.key = f"annotation {name}"
 
     def get(self, node: Node) -> Value | None:
-        return getattr(node, self._key, None)
+        return getattr(node, self.key, None)
 
     def set(self, node: Node, value: Value | None) -> None:
-        setattr(node, self._key, value)
+        setattr(node, self.key, value)
 
 
 def describe(output: Any) -> tuple[Any, Any]:

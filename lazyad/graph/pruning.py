@@ -7,6 +7,7 @@ pages. Freeing is never a matter of correctness: whoever wants the output after 
 
 from collections.abc import Container
 from math import prod
+from weakref import ref
 
 from numpy import ndarray
 
@@ -16,10 +17,11 @@ from lazyad.graph.ledger import VARIABLES
 from lazyad.graph.nodes import Node
 from lazyad.graph.state import Scope
 
-#: In elements. A smaller array takes little more room than its node.
-LARGE = 1 << 7
-# Watching takes time, so it starts once such an array for each node so far would add up to this.
-_BUDGET, _HEAD_START = 1 << 19, 32
+#: In elements. Watching takes time, so at first only such an array is watched. As a scope goes on,
+#: smaller ones add up too: what counts is the size times the number of nodes so far, down to
+#: arrays that take little more room than their node, at LARGE >> 7.
+LARGE = 1 << 14
+_BUDGET = LARGE << 5
 _MOST_WATCHED = 16
 _ALL = [range(1 << 62)]
 
@@ -35,9 +37,9 @@ def operands_read(node: Node) -> list[Container[int]]:
     return [read for parent, read in zip(node.inputs, reads) if parent.active]
 
 
-def free_dead(scope: Scope, node: Node) -> None:
-    """Take note of a new node. A trace for the compiler runs no rule on its caches."""
-    watched, reads = scope.watched, None
+def free_dead(scope: Scope, array: CachedNode) -> None:
+    """Take note of a new result. A trace for the compiler runs no rule on its caches."""
+    node, watched, reads = array.node, scope.watched, None
     is_differentiated = node.active and node.inputs and not scope.is_staging
     if watched:
         for operand, parent in enumerate(node.inputs if is_differentiated else (), 1):
@@ -63,13 +65,13 @@ def free_dead(scope: Scope, node: Node) -> None:
         size = prod(output.shape)
     else:
         return
-    if size < LARGE or size * (node.serial - scope.started + _HEAD_START) < _BUDGET:
+    if size << 7 < LARGE or size * (node.serial - scope.started) < _BUDGET:
         return
     if node.inputs and node.operator.trusted and not node.active & VARIABLES:
         for read in reads or operands_read(node) if is_differentiated else ():
             if 0 in read:
                 return
-        watched[node] = [node]
+        watched[node], node.handle = [node], ref(array)
         if len(watched) > _MOST_WATCHED:
             del watched[next(iter(watched))]
 

@@ -75,17 +75,24 @@ def _recorded(
         handle = NUMBER_CLASSES.get(number_type(node), CachedNode)()
     handle.node = node
     handle.layout = None
-    node.handle = ref(handle)
+    if scope is None or not scope.prunes:
+        node.handle = ref(handle)
+        if sources & forward_levels.bits:
+            forward_levels.advance(node)
+        return handle
+    if type(output) is ndarray:
+        size = output.size
+        is_large = size << 7 >= LARGE and size * (node.serial - scope.started) >= LARGE << 5
+    else:
+        is_large = bool(shape)
+    node.handle = ref(handle) if is_large else None  # here only `free_dead` asks for it
     if sources & forward_levels.bits:
         forward_levels.advance(node)
-    if scope is not None:
-        if scope.recorded is not None:
-            scope.recorded.append(ref(node))
-        if scope.watched:
-            if shape != () or not operator.partial:  # reading an element frees nothing
-                free_dead(scope, node)
-        elif shape and scope.prunes and (type(output) is not ndarray or output.size >= LARGE):
-            free_dead(scope, node)
+    if scope.recorded is not None:
+        scope.recorded.append(ref(node))
+    # Reading an element frees nothing.
+    if is_large or (scope.watched and (shape != () or not operator.partial)):
+        free_dead(scope, handle)
     return handle
 
 
@@ -193,7 +200,7 @@ def binary_method(
 ) -> Binary:
     """Return a method such as `__mul__`, which is `general` with a shortcut for the usual case.
 
-    That is an arithmetic ufunc of fresh nodes, with no guard in force, in eager mode.
+    That is an arithmetic ufunc of fresh nodes, in eager mode.
     `on_scalar` gives the same bits, and is quicker if the first operand is a float64.
     """
     forward, can_raise = operator.forward, operator.can_raise
@@ -218,7 +225,7 @@ def binary_method(
             or state.debugs
             or a is None
             or b is None
-            or (scope is not None and (scope.guards or scope.is_staging))
+            or (scope is not None and scope.is_staging)
             or not (sources := (first.sources | second.sources) & live)
             or sources & (exposure.bits | ledger.guarded)
             or (first.checked < ledger.last_change and first.sources)
@@ -234,9 +241,12 @@ def binary_method(
             raise
         first.is_donatable = second.is_donatable = False
         active = (first.active | second.active) & state.allowed & live
-        shape, dtype = output.shape, output.dtype
+        bound = () if scope is None else scope.guards
+        for guard in bound:
+            sources |= guard.sources & live
+        shape, dtype, inputs = output.shape, output.dtype, (first, second)
         return _recorded(
-            operator, (first, second), NO_PARAMS, output, shape, dtype, sources, active, scope
+            operator, inputs, NO_PARAMS, output, shape, dtype, sources, active, scope, bound
         )
 
     return method

@@ -69,7 +69,7 @@ class Scope:
         #: The state of pruning.py: caches that only the user may still want, each with the nodes
         #: that count as holding it, and when the scope began.
         self.watched: dict[Any, Any] = {}
-        self.started = tick()
+        self.started = tick() - 32  # so that a large array counts from the first node on
         #: Weak references to its nodes, if they are to become constants afterwards (escapes.py).
         self.recorded: list[Any] | None = None
 

@@ -7,7 +7,8 @@ complete when its rules run. It adds in place only into buffers that it owns.
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from heapq import heappop, heappush
-from itertools import compress, zip_longest
+from itertools import compress, repeat, zip_longest
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from lazyad.graph.debugging import check_gradient
 from lazyad.graph.devices import OnDevice, devices_seen
 from lazyad.graph.errstate import IGNORING, current_settings, set_settings
 from lazyad.graph.gradients import Structured, fit, passed_on, zeros_for
-from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, as_operand, wrap
+from lazyad.graph.handles import ArrayNode, CachedNode, as_constant, as_gradient, as_operand, wrap
 from lazyad.graph.ledger import Source
 from lazyad.graph.nodes import Node, ancestors, leaf, outline_of
 from lazyad.graph.operators import Broadcasted, Method, Operator
@@ -30,6 +31,7 @@ from lazyad.graph.record import apply, capture, unpack
 from lazyad.graph.state import local, modes
 from lazyad.graph.transfers import moved
 
+_DENSE = frozenset({ndarray, np.float64, CachedNode})
 _ELEMENTWISE = frozenset({"elementwise", "python"})
 
 
@@ -143,10 +145,10 @@ class _Sweep:
                     total, owned = None, False
                 else:
                     _, total, owned = entry
-                    if not owned and type(total) is not ndarray and isinstance(total, Structured):
+                    if not owned and type(total) not in _DENSE and isinstance(total, Structured):
                         total, owned = total.add_to(None, parent, False, False), True
                         waiting[key] = parent, total, owned
-                if type(part) is not ndarray and isinstance(part, Structured):
+                if type(part) not in _DENSE and isinstance(part, Structured):
                     if part.is_public and total is None and not keep and part.is_taken_by(parent):
                         waiting[key] = parent, part, False
                     else:
@@ -164,12 +166,13 @@ class _Sweep:
 
 def _cached(node: Node) -> list[Any]:
     """List a node's output and then its inputs', with stand-ins for those that no rule reads."""
-    values = [node.output]
-    is_complete = values[0] is not None
-    for parent in node.inputs:
-        values.append(value := parent.output)
-        if value is None:
-            is_complete = False
+    output, inputs = node.output, node.inputs
+    if len(inputs) < 3 and not devices_seen.any:
+        first, last = inputs[0].output, inputs[-1].output
+        if not (output is None or first is None or last is None):
+            return [output, first] if len(inputs) == 1 else [output, first, last]
+    values = [output, *[parent.output for parent in inputs]]
+    is_complete = not any(map(is_, values, repeat(None)))
     if not (is_complete or (node.operator.partial and len(values) == 2)):  # a read needs none
         reads = operands_read(node)
         for k, item in enumerate((node, *node.inputs)):

@@ -8,7 +8,7 @@ Like the reverse rules, all this runs on plain arrays and on nodes alike.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from math import inf
 from typing import Any
 
@@ -21,6 +21,7 @@ from lazyad.graph.gradients import Structured, fit, passed_on
 from lazyad.graph.handles import ArrayNode, as_operand, wrap
 from lazyad.graph.ledger import Source
 from lazyad.graph.nodes import Node, leaf, outline_of
+from lazyad.graph.operators import Operator
 from lazyad.graph.record import apply, unpack
 from lazyad.graph.state import Scope, local, modes
 from lazyad.graph.subgraphs import Subgraph, emit
@@ -32,7 +33,9 @@ from lazyad.ops.kinks import MAGNITUDES, beyond_kink
 
 Call = Node | Recipe
 Values = Sequence[Any]
+Rule = Callable[[Call, Values, Any, Values], Any]
 _FACTORS = frozenset({float, int, np.float64, np.float32})
+_PLAIN = _FACTORS | {ndarray, type(None), complex, np.complex128, np.complex64}
 
 
 class OnDemand:
@@ -53,13 +56,12 @@ class OnDemand:
 
 
 def _has_node(arrays: Values) -> bool:
-    for array in arrays:  # noqa: SIM110 - this is on the hot path
-        if type(array) is not ndarray and isinstance(array, ArrayNode):
-            return True
-    return False
+    if _PLAIN.issuperset(map(type, arrays)):
+        return False
+    return any(isinstance(array, ArrayNode) for array in arrays)
 
 
-def _fitted(tangent: Any, shape: Any, dtype: Any) -> Any:
+def fitted(tangent: Any, shape: Any, dtype: Any) -> Any:
     """Give a tangent the broadcasting and the promotion that the value went through."""
     if tangent is None or dtype.kind not in "fc":
         return None
@@ -73,9 +75,14 @@ def _sum_of_rules(call: Call, tangents: Values, output: Any, values: Values) -> 
     for rule, tangent in zip(call.operator.rules, tangents):
         if tangent is None or rule is None:
             continue
-        if tangent.dtype != call.dtype and tangent.dtype.kind != "c":
+        if tangent.dtype is not call.dtype and tangent.dtype.kind != "c":
             tangent = cast(tangent, call.dtype)
-        part = tangent if rule is passed_on else rule(tangent, output, *values, **params)
+        if rule is passed_on:
+            part = tangent
+        elif params:
+            part = rule(tangent, output, *values, **params)
+        else:
+            part = rule(tangent, output, *values)
         if part is None:
             continue
         if total is None:
@@ -92,25 +99,31 @@ def _sum_of_rules(call: Call, tangents: Values, output: Any, values: Values) -> 
     return total
 
 
-def _elementwise(call: Call, tangents: Values, output: Any, values: Values) -> Any:
-    operator = call.operator
-    function = operator.function
-    if function is np.add or function is np.subtract:
-        if tangents[0] is not None and tangents[1] is not None:
-            return function(*tangents)
-    elif function is np.multiply or function is np.divide:
-        # A finite factor needs no care for zero times inf.
-        k = function is np.multiply and tangents[0] is None
-        factor = values[not k]
-        if tangents[not k] is None and type(factor) in _FACTORS and 0 < abs(factor) < inf:
-            return function(tangents[k], factor)
-    elif function is np.where:
-        return _linear(call, tangents, output, values)
-    elif function is np.sign and call.dtype.kind == "c":  # it is no product with a slope
-        return _transposed(call, tangents, output, values)
-    if not any(operator.reads or (True,)):
+def _sum(call: Call, tangents: Values, output: Any, values: Values) -> Any:
+    a, b = tangents
+    if a is None or b is None:
         return _sum_of_rules(call, tangents, output, values)
-    if isinstance(output, ArrayNode) or _has_node(tangents) or _has_node(values):
+    return a + b if call.operator.function is np.add else a - b
+
+
+def _product(call: Call, tangents: Values, output: Any, values: Values) -> Any:
+    """A finite factor needs no care for zero times inf."""
+    (of_a, of_b), (a, b) = tangents, values
+    if of_b is None and type(b) in _FACTORS and 0 < abs(b) < inf:
+        return of_a * b if call.operator.function is np.multiply else of_a / b
+    is_scaled = of_a is None and type(a) in _FACTORS and 0 < abs(a) < inf
+    if is_scaled and call.operator.function is np.multiply:
+        return of_b * a
+    return _elementwise(call, tangents, output, values)
+
+
+def _sign(call: Call, tangents: Values, output: Any, values: Values) -> Any:
+    """The rule of a complex sign is no product with a slope."""
+    return _transposed(call, tangents, output, values) if call.dtype.kind == "c" else None
+
+
+def _elementwise(call: Call, tangents: Values, output: Any, values: Values) -> Any:
+    if not _PLAIN.issuperset(map(type, (output, *tangents, *values))):
         return _marking_kink(call, _sum_of_rules(call, tangents, output, values), output)
     state = local.state
     try:
@@ -141,7 +154,9 @@ def _marking_kink(call: Call, tangent: Any, output: Any) -> Any:
 def _again(call: Call, arguments: Values, *, is_donated: bool = False) -> Any:
     if call.device is not None or _has_node(arguments):
         return apply(call.operator, arguments, call.params)
-    return evaluate(call, arguments, is_donated=is_donated)
+    if call.operator.in_place:
+        return evaluate(call, arguments, is_donated=is_donated)
+    return call.operator.forward(*arguments, **call.params)
 
 
 def _linear(
@@ -162,6 +177,11 @@ def _linear(
     return _again(call, arguments, is_donated=is_donated)
 
 
+def _of_first(call: Call, tangents: Values, output: Any, values: Values) -> Any:
+    """The call is linear in its first input, and the others are indices."""
+    return _again(call, [tangents[0], *values[1:]])
+
+
 def _multilinear(call: Call, tangents: Values, output: Any, values: Values) -> Any:
     parts = [
         _again(call, [*values[:k], tangent, *values[k + 1 :]])
@@ -173,7 +193,7 @@ def _multilinear(call: Call, tangents: Values, output: Any, values: Values) -> A
 
 def _reduction(call: Call, tangents: Values, output: Any, values: Values) -> Any:
     if call.operator.ufunc is np.add:
-        return _linear(call, tangents, output, values)
+        return _of_first(call, tangents, output, values)
     if call.operator.family != "reduction":
         return _transposed(call, tangents, output, values)
     # Each element reaches one result, so the gradient of their sum holds all the slopes.
@@ -236,17 +256,38 @@ def _declared(call: Call, tangents: Values, output: Any, values: Values) -> Any:
     found = call.operator.tangent_rule(tangents, output, *values, **call.params)
     if type(call.shape) is not list:
         return _marking_kink(call, found, output)
-    return found and tuple(map(_fitted, unpack(found), call.shape, call.dtype))
+    return found and tuple(map(fitted, unpack(found), call.shape, call.dtype))
 
 
-_RULES: dict[str | None, Callable[[Call, Values, Any, Values], Any]] = {
+_BY_FUNCTION: dict[Any, Rule] = {
+    **dict.fromkeys([np.add, np.subtract], _sum),
+    **dict.fromkeys([np.multiply, np.divide], _product),
+    np.where: _linear,
+    np.sign: _sign,
+}
+_BY_FAMILY: dict[str | None, Rule] = {
     **dict.fromkeys(["elementwise", "python", "scalar"], _elementwise),
     **dict.fromkeys(["identity", "barrier", "check"], _sum_of_rules),
-    **dict.fromkeys(["view", "getitem", "join", "trace", "fourier", "transfer"], _linear),
+    **dict.fromkeys(["view", "getitem", "trace", "fourier", "transfer"], _of_first),
+    **dict.fromkeys(["join", "write"], _linear),
     **dict.fromkeys(["matmul", "convolve"], _multilinear),
     **dict.fromkeys(["reduction", "scan"], _reduction),
     "pick": lambda call, tangents, output, values: tangents[0][call.params["position"]],
 }
+
+
+@lru_cache(maxsize=1024)
+def own_rule(operator: Operator) -> Rule:
+    """Choose the rule of one of lazyad's own operators. Its result has yet to be `fitted`."""
+    if operator.tangent_rule is not None:
+        return _declared
+    if not (operator.rules or operator.family == "join"):
+        return _transposed
+    rule = _BY_FAMILY.get(operator.family, _transposed)
+    if rule is _elementwise and operator.function in _BY_FUNCTION:
+        return _BY_FUNCTION[operator.function]
+    is_linear = operator.reads is not None and not any(operator.reads)
+    return _sum_of_rules if rule is _elementwise and is_linear else rule
 
 
 def tangent_of(
@@ -266,17 +307,12 @@ def tangent_of(
                 tangent.node.is_donatable = False  # the result may be the same array
     if is_zero or not operator.differentiable:
         return None
-    if not operator.own_rules:
-        found = _transposed(call, tangents, output, values)
-    elif operator.tangent_rule is not None:
-        found = _declared(call, tangents, output, values)
-    elif operator.in_place:
-        found = _linear(call, tangents, output, values, is_donated)
-    elif operator.rules or operator.family == "join":
-        found = _RULES.get(operator.family, _transposed)(call, tangents, output, values)
+    rule = own_rule(operator) if operator.own_rules else _transposed
+    if is_donated and rule is _linear:
+        found = _linear(call, tangents, output, values, is_donated=True)
     else:
-        found = _transposed(call, tangents, output, values)
-    return found if type(call.shape) is list else _fitted(found, call.shape, call.dtype)
+        found = rule(call, tangents, output, values)
+    return found if type(call.shape) is list else fitted(found, call.shape, call.dtype)
 
 
 def inline_with_tangents(

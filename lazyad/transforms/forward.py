@@ -6,7 +6,7 @@ Where an outer transform or a Variable takes part, tangents are nodes, on which 
 A node that was only recorded gets its tangent when one is first needed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -16,7 +16,7 @@ from numpy import ndarray
 from lazyad.errors import UnsupportedError, located
 from lazyad.graph.cache import refresh
 from lazyad.graph.devices import devices_seen
-from lazyad.graph.errstate import IGNORING, current_settings, set_settings
+from lazyad.graph.errstate import IGNORING, current_settings, reset_settings, set_settings
 from lazyad.graph.escapes import survivors
 from lazyad.graph.handles import ArrayNode, CachedNode, wrap
 from lazyad.graph.ledger import Source, forward_levels, ledger
@@ -26,15 +26,20 @@ from lazyad.graph.record import PICK
 from lazyad.graph.rewriting import stopped_levels
 from lazyad.graph.state import local
 from lazyad.graph.sweep import operands_as_nodes
+from lazyad.ops.declare import UFUNCS
 from lazyad.ops.kinks import MAGNITUDES
+from lazyad.ops.python_numbers import ARITHMETIC
 from lazyad.ops.softmax import NORMALISED
-from lazyad.ops.tangents import OnDemand, tangent_of
+from lazyad.ops.tangents import OnDemand, fitted, own_rule, tangent_of
 
 #: Families of regions, which jit would compile a second time in order to compute them in a trace.
 REGIONS = frozenset({"loop", "branch", "pullback"})
 _FIRST_COMPACTION = 256
 # The square of a root, and the logarithm of a softmax, are recognised through a few such calls.
 _LOOKBACK, _SCALING = 4, (np.multiply, np.divide)
+_PLAIN = frozenset({ndarray, np.float64, np.float32})
+_USUAL = frozenset({"elementwise", "python", "getitem", "view", "matmul", "reduction"})
+_OTHER_ROOTS = frozenset({NORMALISED, UFUNCS[np.power], ARITHMETIC[np.power]})
 _distance = Annotation[int]("distance from a root")
 
 
@@ -66,13 +71,11 @@ class ForwardLevel:
             self._tangents.set(node, tangent)
             self._nodes.append(ref(node))
         with ledger.lock:
-            _running[:] = [*(level for level in _running if level.bit & ledger.live), self]
-            forward_levels.bits = sum(level.bit for level in _running)
+            _running.update([*_running.levels, self])
 
     def close(self) -> None:
         with ledger.lock:
-            _running[:] = [level for level in _running if level is not self]
-            forward_levels.bits &= ~self.bit
+            _running.update(level for level in _running.levels if level is not self)
         for node in survivors(self._nodes):
             self._tangents.set(node, None)  # a tangent that is a node may lead back to its value
             node.source = node.source or self.source  # its bit must not be reused
@@ -88,15 +91,45 @@ class ForwardLevel:
 
     def note(self, node: Node) -> None:
         """Take a new node that depends on this level."""
-        nodes = self._nodes
-        nodes.append(ref(node))
-        if len(nodes) > self._room:
-            scope = local.state.scope
-            for references in nodes, scope.recorded if scope and scope.recorded else []:
-                references[:] = [reference for reference in references if reference() is not None]
-            self._room = _FIRST_COMPACTION + 2 * max(len(nodes), len(references))
-        if node.active & self.bit and node.computed:
+        self._nodes.append(ref(node))
+        if len(self._nodes) > self._room:
+            self._compact()
+        if node.active & self.bit and node.computed and not self._advance_quickly(node):
             self._in_modes(self._advance, node)
+
+    def _compact(self) -> None:
+        scope = local.state.scope
+        for references in self._nodes, scope.recorded if scope and scope.recorded else []:
+            references[:] = [reference for reference in references if reference() is not None]
+        self._room = _FIRST_COMPACTION + 2 * max(len(self._nodes), len(references))
+
+    def _advance_quickly(self, node: Node) -> bool:
+        """Take the usual call: on plain arrays and tangents, with no other level. Tell if it is."""
+        operator, key = node.operator, self._tangents.key
+        if node.sources != self.bit or operator.family not in _USUAL or not operator.own_rules:
+            return False
+        tangents, values = [], []
+        for parent in node.inputs:
+            tangent = getattr(parent, key, _Failed) if parent.active else None
+            if tangent is not None and type(tangent) not in _PLAIN:
+                return False
+            tangents.append(tangent)
+            values.append(parent.output)
+        token = set_settings(IGNORING)
+        try:
+            found = own_rule(operator)(node, tangents, node.output, values)
+        except Exception:
+            return False
+        finally:
+            reset_settings(token)
+        if type(found) not in _PLAIN:
+            return False
+        if found.dtype is not node.dtype or found.shape != node.shape:
+            found = fitted(found, node.shape, node.dtype)
+        elif operator.partial and node.inputs[0].is_donatable and type(found) is ndarray:
+            found = np.array(found)
+        setattr(node, key, found)
+        return True
 
     def _in_modes(self, method: Any, node: Node) -> Any:
         state, settings = local.state, current_settings()
@@ -184,8 +217,16 @@ class ForwardLevel:
         return self._tangents.set(node, found)
 
 
-#: From the outermost, whose tangents the inner ones' rules need.
-_running: list[ForwardLevel] = []
+class _Running:
+    #: From the outermost, whose tangents the inner ones' rules need.
+    levels: tuple[ForwardLevel, ...] = ()
+
+    def update(self, levels: Iterable[ForwardLevel]) -> None:
+        self.levels = tuple(level for level in levels if level.bit & ledger.live)
+        forward_levels.bits = sum(level.bit for level in self.levels)
+
+
+_running = _Running()
 
 
 def _is_staging() -> bool:
@@ -200,11 +241,20 @@ def is_pending(tangent: Any) -> bool:
 
 
 def _advance(node: Node) -> None:
-    for level in tuple(_running):
-        if node.sources & level.bit:
+    sources = node.sources
+    for level in _running.levels:
+        if sources & level.bit:
             level.note(node)
-    if node.computed and not node.sources & ~forward_levels.bits and not _may_be_looked_at(node):
-        make_leaf(node)
+    if node.computed and not sources & ~forward_levels.bits:
+        operator, inputs = node.operator, node.inputs
+        is_ordinary = not (
+            operator in MAGNITUDES
+            or operator in _OTHER_ROOTS
+            or inputs[0].inputs
+            or inputs[-1].inputs
+        )
+        if is_ordinary or not _may_be_looked_at(node):
+            make_leaf(node)
 
 
 def _may_be_looked_at(node: Node) -> bool:
