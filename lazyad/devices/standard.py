@@ -161,7 +161,7 @@ class StandardDevice(Device):
             values, [dtype] * 2 if is_logical else ufunc.resolve_dtypes((*kinds, None))
         )
         result = self.ufunc(ufunc)(*args)
-        if operator.ufunc is None:
+        if operator.ufunc is None or operator.family == "python":
             return result
         g, d = args
         is_zero = (g == 0) | (d == 0) if operator.name == "times_gradient" else g == 0

@@ -13,6 +13,7 @@ from lazyad.graph.nodes import Node
 from lazyad.graph.record import call, unpack
 from lazyad.graph.state import no_grad
 from lazyad.graph.subgraphs import AS_NUMBER
+from lazyad.ops import factorisations
 from lazyad.ops import linalg as core
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import arr, implements, sample, unsupported
@@ -42,7 +43,13 @@ WHOLE_EIGH = routine(
     tangent_rule=lambda *args, **_: EIGH.tangent_rule(*args),  # type: ignore[misc]
     reads="y",
 )
-EIGH_VALUE = routine(linalg.eigh, _infer_eigh)
+
+
+def general_eigh(*matrices: Any, **options: Any) -> Any:
+    return linalg.eigh(*matrices, **options, check_finite=False)
+
+
+EIGH_VALUE = routine(general_eigh, _infer_eigh)
 
 
 def _matched(value: Any, vectors: Any) -> Any:
@@ -195,8 +202,11 @@ def qr(
 ) -> Any:
     if mode not in ("full", "economic", "r"):
         raise unsupported(f"scipy.linalg.qr with mode={mode!r}", "Use 'full', 'economic' or 'r'.")
-    q, r = np.linalg.qr(operand(a, check_finite), "reduced" if mode == "economic" else "complete")
-    return (r,) if mode == "r" else (q, r)
+    q, r = np.linalg.qr(a := operand(a, check_finite), "complete" if mode == "full" else "reduced")
+    if mode != "r":
+        return q, r
+    zeros = np.zeros((*a.shape[:-2], a.shape[-2] - r.shape[-2], a.shape[-1]), a.dtype)
+    return (np.concatenate([r, zeros], -2),)
 
 
 @implements(linalg.pinv, samples=[sample(_TALL)])
@@ -230,7 +240,7 @@ def lstsq(
     lapack_driver: str | None = None,
 ) -> tuple[Any, ...]:
     a, b = operands(a, b, check_finite=check_finite)
-    x, residues, rank, values = np.linalg.lstsq(a, b, -1 if cond is None else cond)
+    x, residues, rank, values = factorisations.lstsq(a, b, -1 if cond is None else cond)
     if lapack_driver == "gelsy":
         return x, np.empty(0, x.dtype), cast(rank, np.intp), None
     residues = (

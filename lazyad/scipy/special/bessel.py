@@ -44,8 +44,16 @@ def _ive_rule(g: Any, y: Any, v: Any, x: Any) -> Any:
     return times(g, (sp.ive(v - 1, x) + sp.ive(v + 1, x)) / 2) - of_scale
 
 
+def _ive_tangent(tangents: Any, y: Any, v: Any, x: Any) -> Any:
+    of_order, change = tangents
+    if of_order is not None:
+        _REFUSAL()
+    of_scale = times(np.real(change), np.sign(np.real(x)) * y)
+    return times(change, (sp.ive(v - 1, x) + sp.ive(v + 1, x)) / 2) - of_scale
+
+
 _REFUSAL = no_derivative("scipy.special.ive in argument 0")
-elementwise(sp.ive, "order positive", _REFUSAL, _ive_rule, reads="- yab")
+elementwise(sp.ive, "order positive", _REFUSAL, _ive_rule, reads="- yab", tangent_rule=_ive_tangent)
 HELD[sp.ive] = [0]
 
 
