@@ -246,7 +246,8 @@ for _method in "ppf", "isf":
 def _searched_quantile(dist: Any, q: Any, *shapes: Any) -> Any:
     """A distribution that has no formula for its quantiles searches for them."""
     q, *arrays = np.broadcast_arrays(*map(as_array, (q, *shapes)))
-    found = through_numpy(dist._ppfvec, (q, *arrays), {}, fixed_shape=True)
+    search = np.vectorize(dist._ppf_single, "d")
+    found = through_numpy(search, (q, *arrays), {}, fixed_shape=True)
     return _by_inversion(dist, "ppf", found, q, arrays)
 
 
