@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
+from test_ops import every_sample, prepare, with_fixed_integers
 
 import lazyad as la
 from lazyad.graph import cache
@@ -243,3 +244,22 @@ def test_the_tangent_and_batched_forms_of_a_subgraph(name):
     assert_allclose(pushed.run(X, V)[0], slope(f, X, V), rtol=1e-7, atol=1e-9)
     mapped, _ = staged(lambda a: [inline_batched(body, [Operand(a, True)], 4)[0].array], Form.of(A))
     assert_allclose(mapped.run(A)[0], [f(x) for x in A], rtol=1e-9, atol=1e-12)
+
+
+@every_sample
+def test_every_op_to_second_order(function, sample):
+    call, arrays = with_fixed_integers(*prepare(function, sample))
+    waves = [np.cos(np.arange(1, a.size + 1)).reshape(a.shape) for a in arrays]
+    waves = [w + 1j * w * w if a.dtype.kind == "c" else w for a, w in zip(arrays, waves)]
+
+    def along(t):
+        parts = [y * y for y in call(*(a + t * w for a, w in zip(arrays, waves)))]
+        weighted = (np.ravel(y) @ np.cos(np.arange(np.size(y)) + 1j) for y in parts)
+        return np.real(sum(weighted, 0.0))
+
+    first = tangent(along, 1.0)
+    noise = 1e-8 * abs(along(0.0)) + 1e-8
+    assert first(0.0) == pytest.approx(slope(along, 0.0, 1, 1e-5), rel=1e-6, abs=noise)
+    second = pytest.approx((first(1e-6) - first(-1e-6)) / 2e-6, rel=1e-5, abs=100 * noise)
+    assert tangent(first, 1.0)(0.0) == second
+    assert tangent(la.grad(along), 1.0)(0.0) == second

@@ -244,3 +244,9 @@ def test_holding_the_values_of_many_variables(monkeypatch):
     for _ in range(1500):
         loss + 0
     assert not loss.node.sources & leaves.exposure.bits
+
+
+def test_a_pullback_that_outlives_an_outer_transform_still_works():
+    kept = []
+    la.grad(lambda x: kept.append(la.vjp(np.sin, x)[1]) or np.sum(x))(X)
+    assert_allclose(kept[0](X)[0], X * np.cos(X))

@@ -7,6 +7,7 @@ constants: they let go of their graph, and of the transform's bit, which a later
 from collections.abc import Iterator, Sequence
 from operator import call
 from typing import Any
+from weakref import ref
 
 from numpy import array, ndarray
 
@@ -20,6 +21,16 @@ def survivors(references: Sequence[Any]) -> Iterator[Node]:
     return filter(None, map(call, reversed(references)))
 
 
+def keep_graph_for(user: Any, scope: Scope) -> None:
+    """Leave a scope's graph whole if this object, such as a pullback, outlives the scope."""
+    if scope.recorded is not None:
+        scope.recorded.append(ref(user))
+
+
+def _needs_graph(survivor: Any) -> bool:
+    return type(survivor) is not Node or bool(survivor.sources & ledger.live) or not survivor.computed
+
+
 def make_escapes_constant(scope: Scope) -> None:
     """Call this after the transform has dropped its own references, so that only escapes remain."""
     references, scope.recorded, scope.guards = scope.recorded or (), None, ()
@@ -27,8 +38,8 @@ def make_escapes_constant(scope: Scope) -> None:
     scope.effects.clear()
     if not any(map(call, references)):
         return
-    if any(node.sources & ledger.live or not node.computed for node in survivors(references)):
-        return  # a graph of Variables goes on from here
+    if any(map(_needs_graph, survivors(references))):
+        return  # as when a graph of Variables goes on from here
     # A node that forgets its inputs frees them, so most of an escape's graph is never visited.
     for node in survivors(references):
         output = node.output

@@ -266,10 +266,8 @@ def _may_be_looked_at(node: Node) -> bool:
     is_root = function is np.power and type(inputs[1].output) is float and inputs[1].output == 0.5
     if is_root or operator in MAGNITUDES or operator is NORMALISED:
         for parent in inputs:
-            if (
-                parent.output is not None
-                and not parent.sources & ledger.live & ~forward_levels.bits
-            ):
+            # A level that has returned counts too, since its sweep comes after that.
+            if parent.output is not None and not parent.sources & ~forward_levels.bits:
                 make_leaf(parent)
         distance = 0
     elif (inputs[0].inputs or inputs[-1].inputs) and (

@@ -9,6 +9,7 @@ import numpy as np
 from lazyad.errors import GradientMismatchError, located
 from lazyad.graph.arrays import detached
 from lazyad.graph.collector import with_young_collections
+from lazyad.graph.escapes import keep_graph_for
 from lazyad.graph.handles import ArrayNode, as_gradient
 from lazyad.graph.nodes import Node, ancestors
 from lazyad.graph.record import PICK
@@ -50,8 +51,10 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
         seeds = _leaves_like(cotangent, tape.output_outline, "cotangents")
         return tuple(unflatten(tape.input_outline, tape.pull(seeds)))
 
-    if local.state.scope is None:
+    if (scope := local.state.scope) is None:
         finalize(pullback, tape.release).atexit = False
+    else:
+        keep_graph_for(pullback, scope)
     return (tape.value(), pullback, tape.aux()) if has_aux else (tape.value(), pullback)
 
 
