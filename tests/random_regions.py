@@ -11,7 +11,17 @@ from lazyad.ops.indexing import ADD_AT
 
 N = 40
 #: The state: scalars p, q and total; an integer k; a complex z; and arrays.
-SHAPES = {"p": (), "q": (), "total": (), "v": (3,), "m": (3, 3), "a": (N,), "b": (N,), "g": (N, 24)}
+SHAPES = {
+    "p": (),
+    "q": (),
+    "total": (),
+    "v": (3,),
+    "m": (3, 3),
+    "a": (N,),
+    "b": (N,),
+    "g": (N, 24),
+    "h": (N, N),
+}
 NAMES = [*SHAPES, "k", "z", "x", "y"]
 
 # `i` and `j` are the innermost two counters, which are below N. `x` and `y` never change.
@@ -74,6 +84,7 @@ INDEPENDENT = [
     "g = put(g, [i, j % 24], np.sin(at(g, i, 2) + q))",
     "g = put(g, [i], np.sin(at(g, i)))",
     "p = at(x, i)",
+    "a = put(a, [i], at(x, i)); h = put(h, [i], a)",
 ]
 CONDITIONS = ["at(x, i) > 0", "i % 3 == 0", "at(y, j, 1) < at(x, i)", "q > 0.123", "np.True_"]
 LONG_COUNTS, SHORT_COUNTS = ["N", "N", "N - 3", "i", "N - 1 - i", "k"], ["0", "1", "3", "i % 4 - 1"]

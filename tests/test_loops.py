@@ -6,6 +6,7 @@ import operator
 import os
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import product
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -20,7 +21,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from plans import compiled
 
 import lazyad as la
-from lazyad.compiler.cpu import control, lanes
+from lazyad.compiler.cpu import control, lanes, linker
 from lazyad.compiler.ir.steps import Control, Swap, flattened
 from lazyad.compiler.passes import independence
 from lazyad.compiler.passes.outlining import Scalars
@@ -38,9 +39,9 @@ def printed():
     seen, in_lanes = SimpleNamespace(items=[], lanes=[]), lanes.LanePrinter.print
 
     class Printer(control._Printer):
-        def __init__(self, items, first_word):
+        def __init__(self, items):
             seen.items += flattened(items)
-            super().__init__(items, first_word)
+            super().__init__(items)
 
     def print_lanes(self, *ends):
         in_lanes(self, *ends)
@@ -132,6 +133,25 @@ def test_what_is_dead_or_invariant_leaves_the_loop(printed):
     assert_allclose(compiled(function, x)(), by_numpy(function, x))
     assert is_all_inline(printed)
     assert [len(instructions(printed, op)) for op in ("sin", "exp", "cos", "tanh")] == [1, 0, 0, 0]
+
+
+def test_regions_that_differ_only_in_numbers_share_their_code():
+    def function(x, steps):
+        total = x[0]
+        for t in range(steps):
+            (total,) = repeat(
+                20 + t, lambda i, s, t=t: [np.sin(s / (t + 1.5) + at(x, i + t))], total
+            )
+            total = total / 100
+        return [total]
+
+    x, counts = np.cos(np.arange(100.0)), []
+    for steps in 10, 30:
+        with patch.object(linker, "Code", wraps=linker.Code) as code:
+            run = compiled(partial(function, steps=steps), x)
+        counts.append(code.call_count)
+        assert_allclose(run(), by_numpy(partial(function, steps=steps), x))
+    assert counts[1] <= counts[0] < 6
 
 
 def test_the_unwritten_part_of_a_tape_is_never_touched(printed):

@@ -10,13 +10,16 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from lazyad.compiler.cpu.ir import TYPES, Function, Value, literal
+from lazyad.compiler.cpu.ir import TYPES, Function, Value, literal_of_bits
+from lazyad.compiler.cpu.templates import Parameters
 from lazyad.compiler.ir.buffers import ARENA, SCRATCH, Buffer
-from lazyad.compiler.ir.kernels import Instruction
+from lazyad.compiler.ir.kernels import Instruction, Place
 from lazyad.compiler.ir.steps import Control, ForeignCall, Swap, flattened
 from lazyad.compiler.ir.tensors import UNROLLED
 from lazyad.compiler.passes.memory import size_class
-from lazyad.compiler.passes.outlining import Call, Scalars
+from lazyad.compiler.passes.outlining import Call, Scalars, bits_of
+
+_SCALING = ("multiply", "remainder", "floor_divide")
 
 
 def touched(items: Iterable[Any]) -> list[Buffer]:
@@ -72,7 +75,9 @@ def _tag(name: object) -> str:
 
 class Cells:
     def __init__(self, f: Function, items: Sequence[Any]) -> None:
-        self.f = f
+        self.f, self.parameters = f, Parameters(f)
+        self._starts: dict[Buffer, Value] = {}
+        self._kinds: dict[Any, int] = {}
         written = written_by(items)
         indexed = {b for b, instruction in _accesses(items) if instruction.detail.position_strides}
         swapped = {b for item in flattened(items) if isinstance(item, Swap) for b in item}
@@ -82,7 +87,7 @@ class Cells:
         self._variables: dict[tuple[Buffer, int], Value] = {}
 
     def _slot(self, block: int) -> Value:
-        return self.f.offset(Value("%blocks", "ptr"), "ptr", block)
+        return self.f.offset(Value("%blocks", "ptr"), "ptr", self.parameters.new(block))
 
     def _block(self, block: int) -> Value:
         return self.f.effect(f"load ptr, {self._slot(block)}{_tag('blocks')}", "ptr")
@@ -91,9 +96,30 @@ class Cells:
         f = self.f
         if buffer.homes:
             return self._block(buffer.block)
-        with f.at_entry():
-            block = f.pure(f"load ptr, {self._slot(buffer.block)}", "ptr")
-            return f.offset(block, "i8", buffer.offset)
+        if buffer not in self._starts:
+            with f.at_entry():
+                offset = self.parameters.new(buffer.offset)
+                self._starts[buffer] = f.offset(self._block(buffer.block), "i8", offset)
+        return self._starts[buffer]
+
+    def constants(self, scalars: Scalars) -> dict[int, Value]:
+        """Return the constants of some scalar code, by their instructions' positions."""
+        code = scalars.instructions
+        # The printers choose their code by an integer factor or divisor, so it is no parameter.
+        factors = {k for i in code if i.op in _SCALING and i.dtype not in "fd" for k in i.args}
+        return {
+            k: (literal_of_bits if k in factors else self.parameters.new)(
+                scalars.constants[at], dtype
+            )
+            for k, (op, dtype, _, at) in enumerate(code)
+            if op == "constant"
+        }
+
+    def locate(self, scalars: Scalars, place: Place) -> tuple[Buffer, Any]:
+        """Return a place's buffer and offset: an int, or a Value if positions are to be added."""
+        buffer, start = scalars.addresses[place.pointer]
+        offset = start + place.displacement
+        return buffer, self.parameters.new(offset) if place.position_strides else offset
 
     def swap(self, a: Buffer, b: Buffer) -> None:
         for buffer, start in zip((b, a), [self.start(a), self.start(b)], strict=True):
@@ -106,13 +132,14 @@ class Cells:
 
     def tag(self, buffer: Buffer) -> str:
         # Only buffers of one size class take turns in the arena's memory, or trade addresses.
-        if buffer.homes or (
-            buffer.block in (ARENA, SCRATCH) and size_class(buffer.nbytes) in self._movable
-        ):
-            return _tag(f"size {size_class(buffer.nbytes)}")
-        return _tag(f"{buffer.block} {buffer.offset}")
+        size, is_planned = size_class(buffer.nbytes), buffer.block in (ARENA, SCRATCH)
+        is_movable = buffer.homes or (is_planned and size in self._movable)
+        kind = size if is_movable else (buffer.block, buffer.offset)
+        return _tag(self._kinds.setdefault(kind, len(self._kinds)))
 
     def _cell(self, buffer: Buffer, offset: int | Value) -> tuple[Value, str]:
+        if isinstance(offset, int) and buffer not in self.registers:
+            offset = self.parameters.new(offset)
         return self.f.offset(self.start(buffer), element_of(buffer), offset), element_of(buffer)
 
     def _read(self, buffer: Buffer, offset: int | Value) -> Value:
@@ -135,7 +162,8 @@ class Cells:
         if isinstance(offset, Value):
             return self._read(buffer, offset)
         if buffer.data is not None:
-            return literal(buffer.data.flat[offset].item(), TYPES[buffer.dtype.char])
+            dtype = buffer.dtype.char
+            return self.parameters.new(bits_of(dtype, buffer.data.flat[offset]), dtype)
         if buffer in self.registers or buffer not in self._changing:
             return self.f.get(self._variable(buffer, offset))
         return self._read(buffer, offset)

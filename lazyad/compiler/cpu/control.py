@@ -2,9 +2,9 @@
 
 Its scalar work is printed in place, with the state in registers. Each run of other steps (kernels
 with loops of their own, tiles, LAPACK, Python) is a run of records in the plan's table, whose
-address is one of the function's words. The function returns at the first check that fails.
+address is one of the function's parameters. The function returns at the first check that fails.
 
-A loop that threads share has a function of its own, which runs the step that its first word names.
+A loop that threads share has a function of its own, which runs the step that a parameter names.
 """
 
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from typing import Any
 
 from lazyad.compiler.cpu.arithmetic import cast, elementwise
 from lazyad.compiler.cpu.cells import Cells, inline_items, is_opaque, touched
-from lazyad.compiler.cpu.convention import definition, word
-from lazyad.compiler.cpu.ir import Function, Value, literal, literal_of_bits
+from lazyad.compiler.cpu.ir import Function, Value, literal
 from lazyad.compiler.cpu.lanes import LanePrinter, NoLanesError
 from lazyad.compiler.cpu.maths import transcendental
 from lazyad.compiler.cpu.runtime import DONE, FAILED
+from lazyad.compiler.cpu.templates import Template
 from lazyad.compiler.ir.kernels import COSTS, SPECIAL, TRANSCENDENTAL, Instruction
 from lazyad.compiler.ir.steps import Control, ForeignCall, Swap
 from lazyad.compiler.passes.outlining import Call, Scalars
@@ -62,26 +62,28 @@ def _own_cycles(items: Sequence[Any]) -> float:
     )
 
 
-def print_control(control: Control, name: str) -> tuple[str, list[list[Any]]]:
-    """Return a module that defines the function, and the runs that its words have to lead to."""
+def print_control(control: Control, name: str) -> tuple[Template, list[list[Any]]]:
+    """Return the function, and its runs.
+
+    The parameters that it leaves open are the step, if threads share the loop, and then the runs.
+    """
     items = control.bodies[0] if control.is_shared else [control]
-    printer = _Printer(items, first_word=control.is_shared)
+    printer = _Printer(items)
     cells = printer.cells
     if control.is_shared:
-        cells.store(control.results[0], 0, word(printer.f, 0))
+        cells.store(control.results[0], 0, cells.parameters.new(None))
         for swap in (item for item in inline_items(items) if isinstance(item, Swap)):
             cells.settle(swap.a.homes or {})
     printer.items(items)
     cells.spill([] if control.is_shared else control.results)
     printer.f.lines.append(f"ret i32 {DONE}")
-    return "\n".join([*sorted(printer.f.declarations), definition(printer.f, name)]), printer.runs
+    return cells.parameters.template(name), printer.runs
 
 
 class _Printer:
-    def __init__(self, items: Sequence[Any], first_word: int) -> None:
+    def __init__(self, items: Sequence[Any]) -> None:
         self.f = f = Function(set())
         self.cells = Cells(f, items)
-        self.first_word = first_word
         self.runs: list[list[Any]] = []
         self.fuel = f.variable("i64")
         f.set(self.fuel, literal(_PATIENCE, "i64"))
@@ -115,7 +117,7 @@ class _Printer:
 
     def _run(self, items: list[Any]) -> None:
         buffers = touched(items)
-        records = self.f.convert("inttoptr", word(self.f, self.first_word + len(self.runs)), "ptr")
+        records = self.f.convert("inttoptr", self.cells.parameters.new(None), "ptr")
         self.runs.append(items)
         self.cells.spill(buffers)
         self._call_runtime("run", Value("%blocks", "ptr"), records)
@@ -128,7 +130,7 @@ class _Printer:
 
     def _loop(self, control: Control) -> None:
         f, cells, head = self.f, self.cells, control.head
-        steps = literal(head, "i64") if isinstance(head, int) else cells.load(head)
+        steps = cells.parameters.new(head) if isinstance(head, int) else cells.load(head)
         start, again = cells.load(control.results[0]), f.variable("i1")
         if self._in_lanes(control, start, steps):
             return
@@ -159,20 +161,20 @@ class _Printer:
         if not _is_long(loop):
             return
         f, cycles = self.f, min(_own_cycles(loop.bodies[0]), _PATIENCE)
-        f.set(self.fuel, left := f.binary("sub", f.get(self.fuel), int(cycles) + 1))
+        spent = self.cells.parameters.new(int(cycles) + 1)
+        f.set(self.fuel, left := f.binary("sub", f.get(self.fuel), spent))
         with f.rarely(f.binary("icmp slt", left, 0)):
             f.set(self.fuel, literal(_PATIENCE, "i64"))
             self._call_runtime("signals", Value("%blocks", "ptr"))
 
     def _scalars(self, scalars: Scalars) -> None:
-        values: list[Any] = []
-        for instruction in scalars.instructions:
-            values.append(self._value(scalars, instruction, [values[k] for k in instruction.args]))
+        values = self.cells.constants(scalars)
+        for k, instruction in enumerate(scalars.instructions):
+            if k not in values:
+                values[k] = self._value(scalars, instruction, [values[a] for a in instruction.args])
 
     def _value(self, scalars: Scalars, instruction: Instruction, args: list[Value]) -> Any:
-        f, (op, dtype, _, detail) = self.f, instruction
-        if op == "constant":
-            return literal_of_bits(scalars.constants[detail], dtype)
+        f, op = self.f, instruction.op
         if op == "check":
             f.return_if(args[0], literal(FAILED, "i32"))
             return None
@@ -189,8 +191,7 @@ class _Printer:
 
     def _access(self, scalars: Scalars, instruction: Instruction, args: list[Value]) -> Any:
         f, (op, dtype, _, place) = self.f, instruction
-        buffer, start = scalars.addresses[place.pointer]
-        offset: Any = start + place.displacement
+        buffer, offset = self.cells.locate(scalars, place)
         for position, stride in zip(args[op == "store" :], place.position_strides, strict=True):
             offset = f.binary("add nsw", f.binary("mul nsw", position, stride), offset)
         if op == "load":

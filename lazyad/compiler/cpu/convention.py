@@ -3,7 +3,7 @@
 A call's words are its pointers, then the open loop's extent, then the constants that vary.
 """
 
-from lazyad.compiler.cpu.ir import Function, Value
+from lazyad.compiler.cpu.ir import TYPES, Function, Value, bits_of, is_float
 from lazyad.compiler.cpu.machine import WIDE_VECTORS
 from lazyad.compiler.ir.buffers import BLOCK_BITS
 
@@ -14,6 +14,13 @@ def word_address(f: Function, position: int) -> Value:
 
 def word(f: Function, position: int) -> Value:
     return f.pure(f"load i64, {word_address(f, position)}", "i64")
+
+
+def from_word(f: Function, value: Value, dtype: str) -> Value:
+    """Return the number whose bits a word holds."""
+    element, integer = TYPES[dtype], f"i{bits_of(TYPES[dtype])}"
+    value = value if integer == "i64" else f.convert("trunc", value, integer)
+    return f.convert("bitcast", value, element) if is_float(element) else value
 
 
 def pointer_at(f: Function, position: int) -> Value:

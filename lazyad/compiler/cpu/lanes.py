@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from lazyad.compiler.cpu import vectors
 from lazyad.compiler.cpu.arithmetic import elementwise
 from lazyad.compiler.cpu.cells import Cells, element_of, offsets_in, written_by
-from lazyad.compiler.cpu.ir import TYPES, Value, literal, literal_of_bits, vector
+from lazyad.compiler.cpu.ir import TYPES, Value, literal, vector
 from lazyad.compiler.cpu.machine import host
 from lazyad.compiler.cpu.maths import INLINE
 from lazyad.compiler.cpu.runtime import FAILED
@@ -156,9 +156,12 @@ class LanePrinter:
                 self.mask, self.values, self.passed = outside
                 self.values = self.values | {cell: self.f.get(v) for cell, v in results.items()}
                 continue
-            values: list[Any] = []
-            for instruction in item.instructions:
-                values.append(self._value(item, instruction, [values[k] for k in instruction.args]))
+            values: dict[int, Any] = self.cells.constants(item)
+            for k, instruction in enumerate(item.instructions):
+                if k not in values:
+                    values[k] = self._value(
+                        item, instruction, [values[a] for a in instruction.args]
+                    )
 
     def _branch(self, branch: Control, results: dict[Cell, Value]) -> None:
         f, values, passed = self.f, self.values, self.passed
@@ -178,7 +181,7 @@ class LanePrinter:
 
     def _inner_loop(self, loop: Control, results: dict[Cell, Value]) -> None:
         f, head = self.f, loop.head
-        steps = literal(head, "i64") if isinstance(head, int) else self._load(head, 0)
+        steps = self.cells.parameters.new(head) if isinstance(head, int) else self._load(head, 0)
         steps = self._spread(steps) if isinstance(steps, Ramp) else steps
         is_ragged = bool(steps.lanes or loop.goes_on)
         counter, active, again = f.variable("i64"), f.variable("i1", self.width), f.variable("i1")
@@ -200,11 +203,9 @@ class LanePrinter:
             f.set(again, f.any(more))
 
     def _value(self, scalars: Scalars, instruction: Instruction, args: list[Any]) -> Any:
-        f, (op, dtype, _, detail) = self.f, instruction
+        f, (op, dtype, _, _) = self.f, instruction
         cost = COSTS.get(op, 1)
         self.alone += cost
-        if op == "constant":
-            return literal_of_bits(scalars.constants[detail], dtype)
         if op in ("load", "store"):
             return self._access(scalars, instruction, args)
         if op == "where" and args[0] in self.passed:
@@ -251,10 +252,8 @@ class LanePrinter:
 
     def _access(self, scalars: Scalars, instruction: Instruction, args: list[Any]) -> Any:
         op, dtype, _, place = instruction
-        buffer, start = scalars.addresses[place.pointer]
-        offset: Any = start + place.displacement
+        buffer, offset = self.cells.locate(scalars, place)
         for position, stride in zip(args[op == "store" :], place.position_strides, strict=True):
-            offset = literal(offset, "i64") if isinstance(offset, int) else offset
             offset = self._sum(
                 "add", self._sum("multiply", position, literal(stride, "i64")), offset
             )

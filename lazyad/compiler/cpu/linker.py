@@ -1,5 +1,6 @@
 """Compiling a plan's kernels, and laying its calls out as a table for the runtime."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -13,6 +14,7 @@ from lazyad.compiler.cpu.ir import Function, literal
 from lazyad.compiler.cpu.machine import Code, scipy_function
 from lazyad.compiler.cpu.printer import print_kernel
 from lazyad.compiler.cpu.runtime import MOST_THREADS, runtime
+from lazyad.compiler.cpu.templates import Template, specialised
 from lazyad.compiler.ir.buffers import ARENA, pointer_word
 from lazyad.compiler.ir.kernels import Kernel
 from lazyad.compiler.ir.steps import Control, ForeignCall, Swap, flattened
@@ -29,11 +31,13 @@ class Linked(NamedTuple):
     kernel_count: int
 
 
+class _Link(int):
+    """A word that holds a position in the table, to be turned into an address."""
+
+
 class _Record(NamedTuple):
     function: int
     words: list[int]
-    #: The positions in the table of the runs inside it, whose addresses are its last words.
-    runs: list[int]
 
 
 class _Compiled:
@@ -98,6 +102,12 @@ def _routine_words(step: ForeignCall) -> list[int]:
     return words
 
 
+def _outermost(items: Sequence[Any]) -> list[Control]:
+    """Return the regions that have a function of their own."""
+    shared = [i for i in flattened(items) if isinstance(i, Control) and i.is_shared]
+    return [i for i in items if isinstance(i, Control) and not i.is_shared] + shared
+
+
 class _Table:
     def __init__(
         self, catalogue: Catalogue, items: Sequence[Any], plan: Scheduled, threads: int
@@ -120,8 +130,19 @@ class _Table:
         self.words: list[int] = []
         #: What else the words hold the addresses of.
         self.referenced: list[Any] = []
-        #: The words that hold a position in the table, to be turned into an address.
-        self.links: list[int] = []
+        self.regions = {id(i): print_control(i, "region") for i in _outermost(items)}
+        uses: dict[str, list[Template]] = defaultdict(list)
+        for template, _ in self.regions.values():
+            uses[template.text].append(template)
+        self.functions = {text: self._function(same) for text, same in uses.items()}
+
+    def _function(self, uses: Sequence[Template]) -> tuple[int, list[int]]:
+        """Return the address of a template's function, and the parameters that are its words."""
+        text, varying = specialised(uses)
+        compiled = _compiled.get(text) or _Compiled(Code(text, has_control_flow=True), "region")
+        _compiled[text] = compiled
+        self.referenced.append(compiled)
+        return compiled.address, varying
 
     def record(self, function: int, words: Sequence[int]) -> None:
         self.words += [function, len(words), *words]
@@ -151,27 +172,26 @@ class _Table:
         if not isinstance(control, Control):
             sharing = min(self.threads, len(control), MOST_THREADS)
             words = [len(control), sharing, self.plan.scratch]
-            return _Record(runtime().tiles, words, list(map(self.run_of, control)))
-        text, runs = print_control(control, "region")
-        compiled = _compiled.get(text) or _Compiled(Code(text, has_control_flow=True), "region")
-        _compiled[text] = compiled
-        self.referenced.append(compiled)
-        starts = list(map(self.run_of, runs))
-        if not control.is_shared:
-            return _Record(compiled.address, [], starts)
-        return self._nested(
-            [[_Record(compiled.address, [k], starts)] for k in range(control.bound)]
-        )
+            return _Record(runtime().tiles, [*words, *map(self.run_of, control)])
+        (text, values), runs = self.regions[id(control)]
+        (address, varying), starts = self.functions[text], list(map(self.run_of, runs))
+
+        def record(*step: int) -> _Record:
+            rest, words = iter([*step, *starts]), [values[k] for k in varying]
+            return _Record(address, [next(rest) if word is None else word for word in words])
+
+        if control.is_shared:
+            return self._nested([[record(step)] for step in range(control.bound)])
+        return record()
 
     def run_of(self, items: Sequence[Any], first: Sequence[int] = ()) -> int:
         """Write records that end in a null, and return the position of the first."""
         items = [self._nested(item) if type(item) in (Control, list) else item for item in items]
-        start = len(self.words)
+        start = _Link(len(self.words))
         self.words += first
         for item in items:
             if isinstance(item, _Record):
-                self.record(item.function, item.words + item.runs)
-                self.links += range(len(self.words) - len(item.runs), len(self.words))
+                self.record(*item)
             elif isinstance(item, Call):
                 self.call(item)
             else:
@@ -195,7 +215,8 @@ def link(plan: Scheduled, examples: Sequence[Any], threads: int) -> Linked:
     ]
     start = table.run_of(items, settling)
     words = np.array(table.words, np.int64)
-    words[table.links] = words.ctypes.data + 8 * words[table.links]
+    links = [k for k, word in enumerate(table.words) if type(word) is _Link]
+    words[links] = words.ctypes.data + 8 * words[links]
     header = [
         words.ctypes.data + 8 * start,
         plan.constants.ctypes.data,

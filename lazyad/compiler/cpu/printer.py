@@ -4,14 +4,11 @@ from math import prod
 
 from lazyad.compiler.cpu.accesses import Accesses
 from lazyad.compiler.cpu.arithmetic import cast, elementwise
-from lazyad.compiler.cpu.convention import definition, pointer_at, word
+from lazyad.compiler.cpu.convention import definition, from_word, pointer_at, word
 from lazyad.compiler.cpu.folds import Fold
 from lazyad.compiler.cpu.ir import (
-    TYPES,
     Function,
     Value,
-    bits_of,
-    is_float,
     literal,
     literal_of_bits,
     vector,
@@ -156,9 +153,6 @@ class _Printer:
         return transcendental(f, op, operands, is_hot=is_frequent and is_main)
 
     def _constant(self, position: int, dtype: str) -> Value:
-        f, element, bits = self.f, TYPES[dtype], self.kernel.constants[position]
-        if bits is None:
-            value, integer = word(f, self.words[position]), f"i{bits_of(element)}"
-            value = value if integer == "i64" else f.convert("trunc", value, integer)
-            return f.convert("bitcast", value, element) if is_float(element) else value
+        if (bits := self.kernel.constants[position]) is None:
+            return from_word(self.f, word(self.f, self.words[position]), dtype)
         return literal_of_bits(bits, dtype)

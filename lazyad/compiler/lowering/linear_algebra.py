@@ -332,7 +332,7 @@ def _pivots(program: Program, a: Tensor) -> tuple[Callable[[str, Callable[..., A
     if _is_written_out(program, batch, n):
         rows, swaps = _eliminated(_entries(program, a))
         sign = reduce(lambda sign, swap: where(swap, -sign, sign), swaps, one)
-        folds = {
+        folds: dict[str, Any] = {
             "add": partial(reduce, add),
             "multiply": partial(reduce, mul),
             "safely": _safe_product,

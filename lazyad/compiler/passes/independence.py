@@ -59,7 +59,7 @@ def _sums(loop: Region, ranges: Ranges) -> list[Slot] | None:
         if not is_closed:
             return None
         # A small array may be copied as a whole.
-        if slot.values[0].size <= UNROLLED or not _has_own_parts(uses, loop, ranges):
+        if slot.values[0].size <= UNROLLED or not _has_own_parts(uses, versions, loop, ranges):
             if not all(_only_adds(use, versions) for use in uses):
                 return None
             sums.append(slot)
@@ -89,11 +89,13 @@ def _only_adds(use: Tensor, versions: set[Any]) -> bool:
     return holders in _KEEPS_SUM.get(use.op, ())
 
 
-def _has_own_parts(uses: Sequence[Tensor], loop: Region, ranges: Ranges) -> bool:
+def _has_own_parts(
+    uses: Sequence[Tensor], versions: set[Any], loop: Region, ranges: Ranges
+) -> bool:
     """Tell whether, on some axis, all accesses are at one position that differs at each step."""
     counter, level, common = loop.slots[0].parameter, loop.blocks[0].level, None
     for use in uses:
-        if use.op not in ("gather", "scatter"):
+        if use.op not in ("gather", "scatter") or not versions.isdisjoint(use.args[1:]):
             return False
         regular, axes, places = use.attr[0], use.attr[-1], set()
         for axis, position in zip(axes, use.args[-len(axes) :], strict=True):

@@ -232,3 +232,4 @@ def _find_donations(block: Block, live: set[Tensor]) -> None:
             if arg.stored and arg not in live and arg.op not in ("input", "constant")
         ]
         live |= _loaded(tensor.args)
+        live.discard(tensor)
