@@ -199,7 +199,8 @@ def test_a_selection_may_be_empty(f):
 def test_checks_are_recorded_without_values_and_raise_when_run():
     def body(a, labels):
         losses = la.nn.sparse_softmax_cross_entropy(a, labels)
-        return [losses * np.isclose(a, 1.0) + np.choose(labels, a)]
+        table = np.interp(a[0], X, Y) + np.digitize(a[1], X) + np.array_equal(a, a.T)
+        return [losses * np.isclose(a, 1.0) + np.choose(labels, a) + table]
 
     a, labels = np.diag(X) + 1, np.arange(3)
     subgraph, captured = staged(body, Form.of(a), Form.of(labels))

@@ -12,6 +12,7 @@ from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import arr, implements, primitive, sample
 from lazyad.ops.joining import as_array
 from lazyad.ops.reductions import axes_of
+from lazyad.ops.selection import take
 from lazyad.ops.views import along
 
 
@@ -117,10 +118,10 @@ def interp(
     if period is not None:
         period, left, right = abs(period), None, None
         x, order = x % period, np.argsort(xp % period)
-        xp, fp = np.take(xp % period, order), np.take(fp, order)
+        xp, fp = take(xp % period, order), take(fp, order)
         xp, fp = np.hstack([xp[-1] - period, xp, xp[0] + period]), np.hstack([fp[-1], fp, fp[0]])
     after = np.clip(np.searchsorted(xp, x, "right"), min(1, len(xp) - 1), len(xp) - 1)
-    x0, x1, f0, f1 = (np.take(a, k) for a in (xp, fp) for k in (np.maximum(after - 1, 0), after))
+    x0, x1, f0, f1 = (take(a, k) for a in (xp, fp) for k in (np.maximum(after - 1, 0), after))
     inside = f0 + (f1 - f0) / np.where(x1 == x0, 1, x1 - x0) * (np.clip(x, x0 - 1, x1 + 1) - x0)
     inside = np.where((x == x1) & (x1 == x0), f1, inside)
     inside = np.where(x < xp[0], fp[0] if left is None else left, inside)
