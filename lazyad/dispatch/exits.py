@@ -45,6 +45,20 @@ class _Decisions(threading.local):
 decisions = _Decisions()
 
 
+class _Shown(threading.local):
+    #: The last few numbers with gradients that the scope has turned into text, digit for digit.
+    texts: tuple[str, ...] = ()
+
+
+shown = _Shown()
+
+
+def refuse_parsing(text: Any) -> None:
+    if type(text) is str and any(number in text for number in shown.texts):
+        cause = "reading a node back from its text would lose its gradient"
+        raise ConversionError(located(cause, "Pass the number itself."))
+
+
 def _leaving(array: ArrayNode, target: str, *, outside_too: bool = False) -> Any:
     if carries_gradient(array):
         raise ConversionError(
@@ -195,7 +209,14 @@ class _Exits:
         return format(_shown(self), spec) if spec else str(self)
 
     def __str__(self: Any) -> str:
-        return repr(self) if state_of(self.node) else str(_shown(self))
+        text = repr(self) if state_of(self.node) else str(_shown(self))
+        if local.state.scope and self.node.shape == () and carries_gradient(self):
+            shown.texts = (text, *shown.texts[:15])
+        return text
+
+    @property
+    def ctypes(self: Any) -> Any:
+        return self.__array__().ctypes
 
     def __repr__(self: Any) -> str:
         node, state = self.node, state_of(self.node)

@@ -10,10 +10,10 @@ from numpy import ndarray
 
 from lazyad.graph.handles import ArrayNode, is_scalar, wrap
 from lazyad.graph.nodes import leaf
-from lazyad.graph.record import apply
+from lazyad.graph.record import apply, plain
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import unsupported
-from lazyad.ops.gradient_free import arrays_in
+from lazyad.ops.gradient_free import arrays_in, carries_gradient
 from lazyad.ops.joining import as_array, holds_node
 from lazyad.ops.python_numbers import EXACT_SUM, MATH, python_number
 
@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 _CONVERTERS: dict[Any, dict[str, Any]] = {
     np.array: {"copy": True},
     np.asarray: {},
-    np.asanyarray: {},
+    np.asanyarray: {"subok": True},
     np.ascontiguousarray: {"order": "C", "ndmin": 1},
     np.asfortranarray: {"order": "F", "ndmin": 1},
 }
@@ -70,11 +70,19 @@ def _converted(
         raise unsupported(f"an array of dtype {np.dtype(dtype)}", "Keep the nodes in a list.")
     if isinstance(copy, np._CopyMode):
         copy = None if copy is np._CopyMode.IF_NEEDED else bool(copy)
+    if hasattr(type(data), "_lazyad_array"):  # it stands in for a subclass of ndarray
+        if subok:
+            data = data if dtype in (None, data.dtype) else data.astype(dtype)
+            data = data.copy() if copy else data
+            return data[(None,) * (ndmin - data.ndim)] if ndmin > data.ndim else data
+        data = data._lazyad_array()
     array = as_array(data)
     array = array if dtype is None else cast(array, dtype)
     if order in ("C", "F") and not array.flags[order]:
         array = np.copy(array, order=order)
-    elif (copy and array is data) or (isinstance(array, ArrayNode) and is_scalar(array.node)):
+    elif (copy and type(data) not in (list, tuple)) or (
+        isinstance(array, ArrayNode) and is_scalar(array.node)
+    ):
         array = np.copy(array)
     if copy is False and array is not data:
         raise ValueError("Unable to avoid copy while creating an array as requested.")
@@ -111,6 +119,14 @@ def _fromiter(iter: Any, dtype: Any, count: int = -1) -> Any:
     return np.fromiter(items, dtype, count)
 
 
+def _arange(*bounds: Any, **options: Any) -> Any:
+    if options.keys() - {"dtype"} or not any(map(carries_gradient, bounds)):
+        return np.arange(*map(plain, bounds), **{k: plain(v) for k, v in options.items()})
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    count = max(math.ceil((stop - start) / step), 0)
+    return cast(start + np.arange(count) * ((start + step) - start), options.get("dtype") or float)
+
+
 def _full_like(a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
     result = as_buffer(np.zeros_like(as_array(a), *args, **kwargs))
     result[...] = fill_value
@@ -123,6 +139,7 @@ ON_NODES: dict[Any, Function] = {
     **{function: function for function in (np.zeros, np.ones, np.empty, np.eye, np.identity)},
     **{function: _converter(defaults) for function, defaults in _CONVERTERS.items()},
     np.asarray_chkfinite: _checked,
+    np.arange: _arange,
     np.full: _full,
     np.full_like: _full_like,
     np.require: _require,
@@ -216,6 +233,34 @@ def _isclose(a: Any, b: Any, *, rel_tol: float = 1e-09, abs_tol: float = 0.0) ->
     return python_number((gap == 0) | ((gap <= allowed) & np.isfinite(gap)))
 
 
+def _sumprod(p: Any, q: Any) -> Any:
+    p, q = list(p), list(q)
+    if not holds_node((p, q)):
+        return math.sumprod(p, q)  # type: ignore[attr-defined,unused-ignore]
+    return sum(a * b for a, b in zip(p, q, strict=True))
+
+
+def _remainder(x: Any, y: Any) -> Any:
+    if not holds_node((x, y)):
+        return math.remainder(x, y)
+    rest, size = MATH_STAND_INS["fmod"](x, y), abs(y)
+    is_odd = abs(np.fmod(x, 2 * y)) > size  # a tie goes to the even multiple
+    wraps = (2 * abs(rest) > size) | ((2 * abs(rest) == size) & is_odd)
+    return python_number(np.where(wraps, rest - np.copysign(size, rest), rest)[()])
+
+
+def _by_numpy(name: str, whole_last: bool = False) -> Function:
+    def compute(x: Any, *others: Any) -> Any:
+        if not holds_node((x, *others)):
+            return getattr(math, name)(x, *others)
+        found = getattr(np, name)(cast(x, float), *others)
+        if type(found) is not tuple:
+            return python_number(found)
+        return python_number(found[0]), int(found[1]) if whole_last else python_number(found[1])
+
+    return compute
+
+
 #: By name in the math module.
 MATH_STAND_INS: dict[str, Function] = {
     **{name: _math_function(name) for name in MATH},
@@ -224,7 +269,11 @@ MATH_STAND_INS: dict[str, Function] = {
         for name in ("erf", "erfc", "gamma", "isnan", "isinf", "isfinite")
     },
     "lgamma": _by_ufunc("lgamma", "gammaln"),
+    **{name: _by_numpy(name, name == "frexp") for name in ("ldexp", "modf", "frexp", "nextafter")},
+    "remainder": _remainder,
     "fsum": _fsum,
     "isclose": _isclose,
     "dist": lambda p, q: MATH_STAND_INS["hypot"](*(a - b for a, b in zip(p, q, strict=True))),
 }
+if hasattr(math, "sumprod"):  # Python 3.12
+    MATH_STAND_INS["sumprod"] = _sumprod

@@ -5,13 +5,18 @@ runs from a rewritten copy of its syntax tree (`rewriting`), in which every call
 operator, attribute and subscript (`operations`) goes through a helper. Nothing is patched.
 """
 
-from lazyad.frontend import numpy_functions, numpy_stand_ins, python_stand_ins, threads  # noqa: F401
+from lazyad.frontend import (  # noqa: F401
+    number_stand_ins,
+    numpy_functions,
+    numpy_stand_ins,
+    python_stand_ins,
+    threads,
+)
 from lazyad.frontend.blocks import trace
-from lazyad.frontend.calls import rewritten, routed
 from lazyad.frontend.lookalikes import alias
 from lazyad.frontend.operations import store
 from lazyad.frontend.promotion import live
-from lazyad.frontend.scopes import scoped
+from lazyad.frontend.scopes import rewritten, routed, scoped
 from lazyad.frontend.watch import Watch, purity
 
 __all__ = ["Watch", "alias", "live", "purity", "rewritten", "routed", "scoped", "store", "trace"]

@@ -11,6 +11,7 @@
 
 import functools
 import gc
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from types import (
     BuiltinFunctionType,
@@ -18,6 +19,7 @@ from types import (
     FunctionType,
     MethodDescriptorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
     WrapperDescriptorType,
 )
@@ -32,7 +34,7 @@ from lazyad.errors import is_installed
 from lazyad.frontend import foreign
 from lazyad.frontend.effects import QUIET_PACKAGES, module_of
 from lazyad.frontend.origins import Origin, examined_modules, load_rules, origin_of, package_of
-from lazyad.frontend.promotion import PROMOTED, all_live, is_promoted
+from lazyad.frontend.promotion import PROMOTED, all_live, is_promoted, live
 from lazyad.frontend.rewriting import helper, rewrite
 from lazyad.frontend.searches import refuse_search, solver_guard
 from lazyad.frontend.session import session
@@ -107,21 +109,18 @@ def rewritten(function: Any) -> Function:
 @helper
 def routed(callee: Any) -> Function:
     """Return what a scope runs for a call of `callee`."""
-    return ROUTES.get(id(callee)) or _by_identity(callee)
+    return ROUTES.get(id(callee)) or unless_standing_in(callee)
 
 
-def _by_identity(callee: Any) -> Function:
+def unless_standing_in(callee: Any) -> Function:
     kind = type(callee)
     if kind is MethodType:
         return MethodType(routed(callee.__func__), callee.__self__)
-    has_module = kind is FunctionType or isinstance(callee, type) or kind.__module__ == "uarray"
-    module = (
-        callee.__module__
-        if has_module
-        else module_of(callee)
-        if kind is BuiltinFunctionType
-        else kind.__module__
-    )
+    # scipy.fft's functions are objects of uarray's.
+    if kind is FunctionType or isinstance(callee, type) or kind.__module__ == "uarray":
+        module = callee.__module__
+    else:
+        module = module_of(callee) if kind is BuiltinFunctionType else kind.__module__
     if module not in examined_modules:
         load_rules(module)
     if id(callee) in REPLACEMENTS:
@@ -147,11 +146,17 @@ def _python_function(function: FunctionType) -> Function:
         return rewritten(function)
     if origin is Origin.OWN:
         return foreign.own(function)
-    if function.__name__ == "array_namespace":  # for the array API, a node is no ndarray
-        return function
+    if function.__name__ == "array_namespace":
+        return functools.partial(_array_namespace, function)
     if package_of(function.__module__) in QUIET_PACKAGES:
         return foreign.quiet(function)
     return functools.partial(_call_library, function, origin)
+
+
+def _array_namespace(function: Function, /, *arrays: Any, **options: Any) -> Any:
+    """For the array API a node is no ndarray, and its namespace serves plain arrays too."""
+    nodes = [array for array in map(live, arrays) if isinstance(array, ArrayNode)]
+    return function(*(nodes or arrays), **options)
 
 
 def _call_library(function: FunctionType, origin: Origin, /, *args: Any, **kwargs: Any) -> Any:
@@ -185,7 +190,7 @@ def may_meet_node(values: Sequence[Any]) -> bool:
             pending += value.flat if value.dtype.kind == "O" else ()
         elif kind is FunctionType:
             origin = origin_of(value.__code__.co_filename, value.__globals__.get("__name__", ""))
-            if origin is Origin.USER:
+            if origin is Origin.USER and not _is_generated_and_closed(value):
                 return True
             pending += value.__closure__ or ()
         elif issubclass(kind, type):
@@ -193,6 +198,15 @@ def may_meet_node(values: Sequence[Any]) -> bool:
         elif not issubclass(kind, generic) and kind.__module__ != "logging":
             pending += gc.get_referents(value)
     return False
+
+
+def _is_generated_and_closed(function: FunctionType) -> bool:
+    """Libraries make small functions with exec, which can reach nothing but their arguments."""
+    names, has_data = function.__globals__, function.__closure__ or function.__kwdefaults__
+    is_plain = not has_data and _LEAVES.issuperset(map(type, function.__defaults__ or ()))
+    return (
+        "__name__" not in names and is_plain and names.keys().isdisjoint(function.__code__.co_names)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -316,6 +330,19 @@ def _builtin(callee: Any) -> Function:
     return foreign.compiled_method(callee)
 
 
+def _slot(callee: Any) -> Function:
+    """Route `array.__iadd__` and `super().__setattr__` as the operations that they are."""
+    owner, name = callee.__self__, callee.__name__
+    slot = vars(callee.__objclass__).get(name)
+    operation = getattr(operator, name, None) if type(owner) is ndarray else slot
+    return (
+        functools.partial(ROUTES[id(operation)], owner)
+        if id(operation) in ROUTES
+        else foreign.compiled(callee)
+    )
+
+
+ROUTERS[MethodWrapperType] = _slot
 ROUTERS[functools.partial] = _partial
 ROUTERS[type(functools.cache(id))] = _cached
 ROUTERS[MethodDescriptorType] = ROUTERS[WrapperDescriptorType] = _descriptor

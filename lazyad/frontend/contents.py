@@ -38,6 +38,7 @@ _INERT = (
     *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, decimal.Decimal),
     *(type(threading.Lock()), type(threading.RLock()), operator.attrgetter, operator.itemgetter),
 )
+_INERT += (types.UnionType, types.GenericAlias)  # type: ignore[assignment]
 _TRANSPARENT = (
     dict,
     list,
@@ -45,10 +46,12 @@ _TRANSPARENT = (
     set,
     frozenset,
     deque,
+    partial,
     types.SimpleNamespace,
     BaseException,
-    partial,
 )
+# What these libraries compile is not changed once it is built, but for random generators.
+_CONSTANT_ONCE_BUILT = frozenset({"builtins", "numpy", "scipy", "pandas", "numba"})
 _BUFFERS = (ndarray, np.void, bytearray, memoryview, standard_array.array)
 _BUFFERS += (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)  # type: ignore[assignment]
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -61,23 +64,12 @@ def is_inert(thing: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _hides_state(kind: type) -> bool:
-    if issubclass(kind, (*_TRANSPARENT, *_BUFFERS)) or kind.__name__.startswith(
-        ("dict_", "odict_")
-    ):
-        return "iterator" in kind.__name__
-    if issubclass(kind, Iterator):
-        return kind.__basicsize__ > _python_size(kind)
-    # What these libraries compile is not changed once it is built, but for random generators.
-    is_known = kind.__module__.partition(".")[0] in (
-        "builtins",
-        "numpy",
-        "scipy",
-        "pandas",
-        "numba",
-    )
-    return not (
-        is_known or kind.__name__.startswith(("_lru_cache", "cython_f", "fused_cython"))
-    ) and kind.__basicsize__ > _python_size(kind)
+    name, is_larger = kind.__name__, kind.__basicsize__ > _python_size(kind)
+    if issubclass(kind, _TRANSPARENT + _BUFFERS) or name.startswith(("dict_", "odict_")):
+        return "iterator" in name
+    is_function = name.startswith(("_lru_cache", "cython_f", "fused_cython"))
+    is_constant = is_function or kind.__module__.partition(".")[0] in _CONSTANT_ONCE_BUILT
+    return is_larger and (issubclass(kind, Iterator) or not is_constant)
 
 
 def _python_size(kind: type) -> int:
@@ -100,14 +92,24 @@ def is_table(thing: Any) -> bool:
     return type(thing).__module__.startswith("pandas") and hasattr(thing, "equals")
 
 
+def _names_of(table: Any) -> Any:
+    """Return what `equals` leaves out."""
+    if not hasattr(type(table), "axes"):
+        return list(getattr(table, "names", ()))
+    name = table.name if table.ndim == 1 else None
+    return name, [list(axis.names) for axis in table.axes], repr(table.attrs)
+
+
 def unchanged_test(thing: Any, *, may_compile: bool = True) -> Callable[[Any], bool] | None:
     """Snapshot an array or a table, and return a test of whether one equals that snapshot."""
     settings_of = getattr(labelled_rules[type(thing)], "settings_of", None)
     if settings_of is not None and (settings := settings_of(thing)) is not None:
         return lambda now: bool(settings_of(now) == settings)
     if is_table(thing):
-        table = thing.copy()
-        return lambda now: type(now) is type(table) and bool(table.equals(now))
+        table, names = thing.copy(), _names_of(thing)
+        return lambda now: (
+            type(now) is type(table) and table.equals(now) and _names_of(now) == names
+        )
     if hasattr(type(thing), "__dlpack_device__") and device_of(thing):
         before = as_numeric(thing, copy=True)
         return lambda now: same_bits(as_numeric(now, copy=False), before)

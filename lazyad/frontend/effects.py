@@ -32,6 +32,7 @@ _IMPURE = {
     **dict.fromkeys(["open", "open_code", "fromfile", "tofile", "FileIO", "TextReader"], _FILE),
     **dict.fromkeys(["read", "readline", "readlines", "readinto"], _FILE),
     **dict.fromkeys(["start_new_thread", "start_joinable_thread"], "it starts a thread"),
+    "getcontext": "it reads the decimal context",
     "input": "it asks for input",
     "urandom": _NO_SEED,
 }

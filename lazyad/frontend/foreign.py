@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from lazyad.dispatch.exits import refuse_parsing
 from lazyad.errors import ConversionError, LazyadError, located, refusals
 from lazyad.frontend.effects import impurity_of, module_of, observed
 from lazyad.frontend.origins import is_stateless, package_of
@@ -33,11 +34,13 @@ from lazyad.ops.joining import holds_node
 Function = Callable[..., Any]
 
 _CONTAINERS = frozenset({list, dict, set, tuple, str, bytes, deque, OrderedDict, defaultdict})
+#: These methods of containers and strings look into their arguments.
+_LOOKING_METHODS = frozenset({"format", "format_map", "get", "index", "count", "extend", "update"})
 _WRITING_METHODS = frozenset({"fill", "put", "sort", "partition"})
 # Where there is no source, only these built-ins can be swapped: the others serve as dtypes too.
 _SWAPPED_BUILTINS = frozenset({"isinstance", "hasattr", "getattr"})
 # They look at their caller's frame, so no other may come between.
-_FRAME_READERS = (print, breakpoint, warnings.warn, locals, dir, vars, globals, eval, exec)
+_FRAME_READERS = (breakpoint, warnings.warn, locals, dir, vars, globals, eval, exec)
 _NO_SOURCE = (
     "The source of {} cannot be found, so lazyad sees only its calls of NumPy and math. "
     "Define it in a file or a notebook."
@@ -140,10 +143,21 @@ def _call_compiled(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return _call_on_values(function, args, kwargs)
 
 
+def _eval(source: Any, /, *namespaces: Any, **named: Any) -> Any:
+    refuse_parsing(source)
+    caller = sys._getframe(1)
+    is_given = (namespaces and namespaces[0] is not None) or named
+    local_names = namespaces[1] if len(namespaces) > 1 else caller.f_locals
+    return eval(source, *(namespaces if is_given else (caller.f_globals, local_names)), **named)
+
+
 def _frame_reader(function: Function) -> Function:
     name = function.__name__
     for watch in session.watches if name in ("globals", "eval", "exec") else ():
         watch.block(f"it calls {name}, through which it can read anything")
+    if name == "eval":
+        quiet(function)
+        return _eval
     if name == "vars" and session.watches:
         return lambda *owner: _call_compiled(vars, *owner) if owner else sys._getframe(1).f_locals
     return quiet(function)
@@ -166,10 +180,18 @@ def _call_array_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(array, name)(*args, **kwargs)
 
 
+def _call_looking(method: Function, /, *args: Any, **kwargs: Any) -> Any:
+    for watch in session.watches:
+        watch.expose((*args, *kwargs.values()))
+    return method(*args, **kwargs)
+
+
 def compiled_method(method: Any) -> Function:
     owner = method.__self__
     if type(owner) in _CONTAINERS or isinstance(owner, list | dict):
         interpreter = session.interpreter
+        if session.watches and interpreter is None and method.__name__ in _LOOKING_METHODS:
+            return partial(_call_looking, method)
         return method if interpreter is None else interpreter.container_method(method)  # type: ignore[no-any-return]
     is_array = type(owner) in (ndarray, np.memmap) or isinstance(owner, np.generic)
     if is_array and owner.dtype.kind in "fiubc":

@@ -4,6 +4,7 @@ NumPy would not look for nodes inside a list, and does not dispatch its construc
 """
 
 import sys
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,15 @@ from lazyad.dispatch.protocols import ORDINARY, SEQUENCES, WRITERS, call_functio
 from lazyad.dispatch.replacements import replaces
 from lazyad.dispatch.stand_ins import ON_NODES, as_new_buffer, joined, scalar_of, vectorized
 from lazyad.frontend import foreign
-from lazyad.frontend.calls import ROUTERS, may_meet_node, rewritten, routed, stands_in_for
+from lazyad.frontend.calls import (
+    ROUTERS,
+    bound,
+    may_meet_node,
+    python_method,
+    rewritten,
+    routed,
+    stands_in_for,
+)
 from lazyad.frontend.lookalikes import plain_type
 from lazyad.frontend.promotion import PROMOTED, all_live, can_promote, promote
 from lazyad.frontend.session import session
@@ -30,9 +39,29 @@ _DISPATCHER = type(np.sum)
 
 def _holds_labelled_node(value: Any) -> bool:
     if type(value) in SEQUENCES:
-        return len(value) < 100 and any(map(_holds_labelled_node, value))
+        return not ORDINARY.issuperset(map(type, value)) and any(map(_holds_labelled_node, value))
     rules = labelled_rules[type(value)]
     return rules is not None and bool(rules.holds_node(value))
+
+
+def _as_data(function: Function, value: Any) -> Any:
+    """Do the part of NumPy's conversion of an argument that would run past the front end."""
+    kind = type(value)
+    if kind is deque:
+        return list(value) if holds_node(list(value)) else value
+    if (
+        kind in ORDINARY
+        or kind in SEQUENCES
+        or isinstance(value, ArrayNode)
+        or labelled_rules[kind]
+    ):
+        return value
+    hooks = "__array_ufunc__", "__array_function__", "__array_wrap__", function.__name__
+    if any(hasattr(kind, name) for name in hooks) and function not in ON_NODES:
+        return value
+    is_array = isinstance(value, ndarray)
+    method = None if is_array else python_method(kind, "__array__")
+    return bound(method, value)() if method and may_meet_node([value]) else value
 
 
 def _with_promoted_targets(
@@ -41,13 +70,9 @@ def _with_promoted_targets(
     """Let the plain arrays that a call writes to take nodes."""
 
     def target(array: Any) -> Any:
-        return (
-            tuple(map(target, array))
-            if type(array) is tuple
-            else promote(array)
-            if can_promote(array)
-            else array
-        )
+        if type(array) is tuple:
+            return tuple(map(target, array))
+        return promote(array) if can_promote(array) else array
 
     if isinstance(function, np.ufunc) and len(args) > function.nin:
         args, kwargs = args[: function.nin], {**kwargs, "out": tuple(args[function.nin :])}
@@ -73,12 +98,13 @@ def _on_nodes(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    args = [value if type(value) in ORDINARY else _as_data(function, value) for value in args]
     if PROMOTED:
         args, kwargs = all_live((args, kwargs))
     values = (*args, *kwargs.values())
-    has_node = (
-        function is np.fromiter or holds_node(values) or any(map(_holds_labelled_node, values))
-    )
+    has_node = holds_node(values) or any(map(_holds_labelled_node, values))
+    if function in ON_NODES and values:  # these have no hook for what stands in for a subclass
+        has_node = has_node or function is np.fromiter or hasattr(type(values[0]), "_lazyad_array")
     if has_node or session.interpreter is not None:
         args, kwargs = _with_promoted_targets(function, args, kwargs)
         has_node = has_node or foreign.has_node(args, kwargs)
@@ -99,6 +125,7 @@ def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 def _stand_in(function: Any) -> Function:
     operator: Any = UFUNCS.get(function)
     is_unary = operator is not None and function.nin == 1
+    is_binary = operator is not None and function.nin == 2
     is_intercepted = function in INTERCEPTS and not isinstance(function, np.ufunc)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -108,12 +135,7 @@ def _stand_in(function: Any) -> Function:
                 return (operator.pattern or apply)(operator, args)
             if is_intercepted and not session.watches:
                 return call_function(function, args, kwargs)
-            if (
-                operator
-                and len(args) == 2 == function.nin
-                and not kwargs
-                and type(args[1]) in ORDINARY
-            ):
+            if is_binary and len(args) == 2 and not kwargs and type(args[1]) in ORDINARY:
                 return (operator.pattern or apply)(operator, args)
         return _call(function, args, kwargs)
 
@@ -122,14 +144,8 @@ def _stand_in(function: Any) -> Function:
 
 def _lasting(function: Any) -> Function:
     """Route one of the functions of a module, each of which is made once."""
-    is_lasting = (
-        getattr(
-            sys.modules.get(getattr(function, "__module__", None) or "scipy.special"),
-            function.__name__,
-            None,
-        )
-        is function
-    )
+    module = sys.modules.get(getattr(function, "__module__", None) or "scipy.special")
+    is_lasting = getattr(module, function.__name__, None) is function
     return stands_in_for(function)(_stand_in(function)) if is_lasting else _stand_in(function)
 
 

@@ -8,6 +8,7 @@ import functools
 import operator
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -27,7 +28,7 @@ from lazyad.frontend.calls import (
     stands_in_for,
 )
 from lazyad.frontend.lookalikes import identity_of, plain_type
-from lazyad.frontend.promotion import PROMOTED, can_promote, live, promote
+from lazyad.frontend.promotion import PROMOTED, can_promote, is_promoted, live, promote
 from lazyad.frontend.rewriting import HELPERS, NODE_ATTRIBUTES, helper
 from lazyad.frontend.session import session
 from lazyad.graph.handles import ArrayNode, CachedNode, PythonNumber
@@ -77,7 +78,8 @@ def _dispatched(name: str, reflected: str, native: Binary, a: Any, b: Any) -> An
         right = right if gives_way else None
     attempts = [(left, a, b), (right, b, a)]
     if left and right and type(b) is not type(a) and isinstance(b, type(a)):
-        attempts.reverse() if right is not class_attribute(type(a), reflected) else None
+        is_overridden = right is not class_attribute(type(a), reflected)
+        attempts = attempts[::-1] if is_overridden else attempts
     for method, self, other in attempts:
         if method and (result := bound(method, self)(other)) is not NotImplemented:
             return result
@@ -167,7 +169,7 @@ def _is_in(value: Any, container: Any) -> Any:
         return bool(bound(method, container)(value))
     if isinstance(value, ArrayNode) and isinstance(container, set | frozenset | dict):
         return any(value == item for item in container)  # a node that varies has no hash
-    return live(value) in exposed(container)
+    return _seen(value) in exposed(container)
 
 
 HELPERS |= {"Is": is_same, "IsNot": lambda a, b: not is_same(a, b)}
@@ -322,7 +324,9 @@ def item(owner: Any, index: Any) -> Any:
         with _writing:
             return owner[index]
     if kind in _CONTAINERS:
-        return owner[index]
+        return owner[_seen(index) if session.watches else index]
+    if kind is defaultdict and owner.default_factory and index not in owner:
+        set_item(routed(owner.default_factory)(), owner, index)
     if kind is ndarray or kind is np.memmap:
         is_gather = _has_node(index) and owner.dtype.kind in "fiubc"
         return subscript(owner, index) if is_gather else owner[index]
@@ -417,11 +421,34 @@ def _stepped(advance: Callable[[], Any]) -> Iterator[Any]:
         yield value
 
 
+def _elements(array: Any) -> Iterator[Any]:
+    for position in range(len(array)):
+        yield (live(array) if PROMOTED else array)[position]
+
+
+def _flat_elements(flat: Any) -> Iterator[Any]:
+    for value in flat:
+        yield live(flat.base).flat[flat.index - 1] if is_promoted(flat.base) else value
+
+
+def _indexed_elements(pairs: Any) -> Iterator[Any]:
+    array = pairs.iter.base
+    for index, value in pairs:
+        yield index, live(array)[index] if is_promoted(array) else value
+
+
 @helper
 def iterable(value: Any) -> Any:
     kind = type(value)
     if kind in _CONTAINERS or kind in _NODES:
         return value
+    # The loop may store a node in the array, which NumPy's own iterator would then miss.
+    if kind is ndarray and value.ndim == 1 and value.dtype.kind in "fiubc":
+        return _elements(value)
+    if kind is np.flatiter:
+        return _flat_elements(_seen(value))
+    if kind is np.ndenumerate and type(value.iter) is np.flatiter:
+        return _indexed_elements(_seen(value))
     if (start := python_method(kind, "__iter__")) is None:
         return _seen(value)
     iterator = bound(start, value)()

@@ -39,7 +39,10 @@ def origin_of(file: str, module: str) -> Origin:
     package = package_of(module)
     if is_own(file):
         return Origin.OWN
-    if not (is_installed(file) or (file.startswith("<") and package in sys.stdlib_module_names)):
+    # A library that has rules is no user's code, wherever it is installed.
+    is_known = package in ("numpy", "scipy", "astropy") or package in _NEVER_REWRITTEN
+    is_frozen = file.startswith("<") and package in sys.stdlib_module_names
+    if not (is_known or is_frozen or is_installed(file)):
         return Origin.USER
     if package in sys.stdlib_module_names:
         return Origin.LIBRARY if package in _STANDARD_AND_REWRITTEN else Origin.CLOSED

@@ -2,8 +2,9 @@
 
 A plain array cannot hold a node, so the first such store *promotes* it: a node takes over its
 contents, and from then on rewritten code uses that node wherever it meets the array or a view of
-it. Until the scope ends the array itself is filled with NaN, so that code which reaches it unseen
-cannot compute a plausible number from old contents. Then it is given the node's value.
+it. Until the scope ends the array itself is filled with a marked NaN, so that code which reaches it
+unseen cannot compute a plausible number from old contents, and a result with that mark is refused.
+Then the array is given the node's value.
 """
 
 import weakref
@@ -15,6 +16,7 @@ from numpy import ndarray
 
 from lazyad.errors import ConversionError, EmptyNodeError, located
 from lazyad.frontend.session import session
+from lazyad.graph.arrays import has_nan
 from lazyad.graph.cache import refresh
 from lazyad.graph.devices import on_host
 from lazyad.graph.handles import ArrayNode, wrap
@@ -34,6 +36,11 @@ class _Promotion(NamedTuple):
 
 #: By the id of the array that owns the memory. An entry goes when its array does.
 PROMOTED: dict[int, _Promotion] = {}
+
+
+# Arithmetic passes a NaN's payload on. This one lies in the bits that float32 keeps.
+_MARK = 0x7FFD5A5A40000000
+_MARKED_NAN = float(np.uint64(_MARK).view(np.float64))
 
 
 def owner_of(array: Any) -> Any:
@@ -86,7 +93,8 @@ def promote(array: Any) -> Any:
         return live(array)
     if not (array.flags.writeable and owner.flags.writeable):
         raise ValueError("assignment destination is read-only")
-    if not (can_promote(owner) and owner.flags.forc and owner.dtype.isnative):
+    is_whole = owner.flags.forc and not isinstance(owner.base, np.nditer)
+    if not (can_promote(owner) and is_whole and owner.dtype.isnative):
         raise unsupported("a store into this view of foreign memory", "Store into a copy of it.")
     for watch in session.watches:
         watch.note_write(owner)
@@ -95,7 +103,7 @@ def promote(array: Any) -> Any:
     PROMOTED[key] = _Promotion(reference, wrap(leaf(before)), before)
     session.promoted.append(key)
     if owner.dtype.kind in "fc":
-        owner[...] = np.nan
+        owner[...] = _MARKED_NAN if owner.dtype.kind == "f" else complex(_MARKED_NAN, _MARKED_NAN)
     return live(array)
 
 
@@ -112,6 +120,23 @@ def demote(keys: list[int]) -> bool:
                 array[...] = promotion.before
             loses_gradient |= bool(node.active & VARIABLES)
     return loses_gradient
+
+
+def refuse_stale_reads(result: Any) -> None:
+    """Raise if a result has been computed from a promoted array itself, and not from its node."""
+    for value in flatten(result)[0]:
+        value = value.node.output if isinstance(value, ArrayNode) else value
+        is_number = type(value) in (ndarray, float, complex) or isinstance(value, np.generic)
+        if is_number and np.result_type(value).kind in "fc" and has_nan(value):
+            bits = np.abs(np.ravel(value).astype(complex).view(float)).view(np.uint64)
+            if np.any(bits == _MARK):
+                raise ConversionError(
+                    located(
+                        "an array that a node was stored in has been read by compiled code, or "
+                        "through a reference that lazyad cannot follow",
+                        "Write that step with NumPy, or give it a rule with lazyad.register.",
+                    )
+                )
 
 
 def outlived() -> ConversionError:

@@ -1,12 +1,10 @@
 """What rewritten code calls in place of Python's built-in functions and its standard library."""
 
-import cmath
 import functools
 import inspect
 import itertools
 import math
 import operator
-import statistics
 import sys
 import weakref
 from collections.abc import Callable
@@ -14,33 +12,26 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.dispatch.stand_ins import MATH_STAND_INS
+from lazyad.dispatch.protocols import ORDINARY
 from lazyad.frontend import foreign
 from lazyad.frontend.calls import ROUTERS, bound, python_method, routed, stands_in_for
 from lazyad.frontend.lookalikes import identity_of, plain_type
 from lazyad.frontend.operations import array_attribute, attribute, exposed, item, iterable
-from lazyad.frontend.promotion import live
+from lazyad.frontend.promotion import all_live, live
 from lazyad.frontend.rewriting import HELPERS, helper
 from lazyad.frontend.session import session
 from lazyad.graph.handles import ArrayNode
-from lazyad.ops.joining import as_array, holds_node
-from lazyad.ops.python_numbers import python_number
+from lazyad.ops.joining import holds_node
 
 Function = Callable[..., Any]
 _NO_DEFAULT = object()
+_ORDERED_IN_C = ORDINARY | {str}
 _function: Any
 
 # They look at their caller's frame, or need nothing done.
-for _function in (
-    super,
-    range,
-    slice,
-    object,
-    callable,
-    issubclass,
-    sys._getframe,
-    inspect.currentframe,
-):
+for _function in super, range, slice, object, callable, issubclass:
+    stands_in_for(_function)(_function)
+for _function in sys._getframe, inspect.currentframe:
     stands_in_for(_function)(_function)
 ROUTERS[weakref.ref] = ROUTERS[weakref.WeakMethod] = lambda reference: functools.partial(
     foreign.call_lookup, reference
@@ -111,128 +102,27 @@ def _getter(callee: Any) -> Function:
 ROUTERS[operator.attrgetter] = ROUTERS[operator.itemgetter] = _getter
 
 
-def _element(x: Any, kind: type) -> Any:
-    """Check a node as NumPy checks an array that is to become one Python number."""
-    if x.shape or (x.dtype.kind == "c" and kind is not complex):
-        kind(np.zeros(x.shape, x.dtype)[()] if plain_type(x) is not complex else 0j)
-        x = x.reshape(())[()] if kind is complex else np.real(x).reshape(())[()]
-    return x
+def _method_caller(callee: Any) -> Function:
+    maker, given = callee.__reduce__()
+    args: list[Any] = [*getattr(maker, "args", ()), *given]
+    keywords = getattr(maker, "keywords", {})
+    return lambda owner: routed(attribute(owner, args[0]))(*args[1:], **keywords)
 
 
-def _parts(real: Any = 0.0, imag: Any = 0.0) -> tuple[Any, Any]:
-    return real, imag
+ROUTERS[operator.methodcaller] = _method_caller
 
 
-def _conversion(kind: type) -> None:
-    @stands_in_for(kind)
-    def convert(*args: Any, **kwargs: Any) -> Any:
-        x = live(args[0]) if len(args) == 1 and not kwargs else None
-        if isinstance(x, ArrayNode):
-            # Elsewhere an int is likely to become a size, which has to be known.
-            is_known = kind in (int, bool) and session.interpreter is None
-            return kind(x) if is_known else python_number(_element(x, kind), kind)
-        if kind is complex and holds_node([*args, *kwargs.values()]):
-            real, imag = _parts(*args, **kwargs)
-            return convert(real) + convert(imag) * 1j
-        method = None if x is None else python_method(type(x), f"__{kind.__name__}__")
-        return bound(method, x)() if method else kind(*map(exposed, args), **kwargs)
+@stands_in_for(operator.call)
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return routed(function)(*args, **kwargs)
 
 
-for _kind in float, complex, int, bool:
-    _conversion(_kind)
-
-
-def _math_function(original: Function, on_nodes: Function) -> None:
-    @stands_in_for(original)
-    def compute(*args: Any, **kwargs: Any) -> Any:
-        if any(type(x) not in (float, int, np.float64) for x in args):
-            is_converted = (
-                python_method(type(x), "__float__") and not isinstance(x, ArrayNode) for x in args
-            )
-            args = tuple(
-                routed(float)(x) if is_own else exposed(x) for x, is_own in zip(args, is_converted)
-            )
-            return on_nodes(*args, **kwargs)
-        return original(*args, **kwargs)
-
-
-for _name, _function in MATH_STAND_INS.items():
-    _math_function(getattr(math, _name), _function)
-
-
-def _whole(original: Function, ufunc: Any) -> None:
-    @stands_in_for(original)
-    def rounded(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and isinstance(args[0], ArrayNode) and session.interpreter:
-            return routed(int)(ufunc(args[0]) if args[0].dtype.kind == "f" else args[0])
-        return original(*map(exposed, args), **kwargs)
-
-
-for _function, _ufunc in (
-    (math.floor, np.floor),
-    (math.ceil, np.ceil),
-    (math.trunc, np.trunc),
-    (round, np.rint),
-):
-    _whole(_function, _ufunc)
-
-
-def _complex_function(name: str, ufunc: Any) -> None:
-    original = getattr(cmath, name)
-
-    @stands_in_for(original)
-    def compute(z: Any, *base: Any) -> Any:
-        if not holds_node((z, *base)):
-            return original(z, *base)
-        if base:
-            return compute(z) / compute(*base)
-        return python_number(ufunc(routed(complex)(z)))
-
-
-for _name in [
-    "exp",
-    "log",
-    "log10",
-    "sqrt",
-    "sin",
-    "cos",
-    "tan",
-    "sinh",
-    "cosh",
-    "tanh",
-    "asin",
-    "acos",
-    "atan",
-    "asinh",
-    "acosh",
-    "atanh",
-]:
-    _complex_function(_name, getattr(np, _name))
-_complex_function("phase", np.angle)
-
-
-def _statistic(name: str, on_array: Function) -> None:
-    original = getattr(statistics, name)
-
-    @stands_in_for(original)
-    def compute(data: Any, *args: Any, **kwargs: Any) -> Any:
-        values = list(iterable(data))
-        if args or kwargs or len(values) < 2 or not holds_node(values):
-            return original(values, *args, **kwargs)
-        result = on_array(as_array(values))
-        return python_number(result) if plain_type(values[0]) is float else result
-
-
-for _name, _function in {
-    **{"mean": np.mean, "fmean": np.mean, "pvariance": np.var, "pstdev": np.std},
-    **{"variance": functools.partial(np.var, ddof=1), "stdev": functools.partial(np.std, ddof=1)},
-}.items():
-    _statistic(_name, _function)
-
-
-@stands_in_for(pow)
-def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
-    return HELPERS["Pow"](base, exp) if mod is None else pow(base, exp, mod)
+@stands_in_for(print)
+def _print(*values: Any, **options: Any) -> None:
+    if options.get("file") not in (None, sys.stdout, sys.stderr):
+        for watch in session.watches:
+            watch.block("it prints to a file")
+    foreign.quiet(print)(*map(all_live, values), **options)
 
 
 def callback(function: Any) -> Any:
@@ -264,10 +154,51 @@ def _taking_iterables(original: Function, *, callback_at: int | None = None) -> 
         return original(*given, **kwargs)
 
 
-for _function in list, tuple, zip, enumerate, any, all, sorted, itertools.chain, itertools.product:
+for _function in list, tuple, zip, enumerate, any, all, itertools.chain, itertools.product:
     _taking_iterables(_function)
-for _function in map, filter, itertools.starmap:
+for _function in map, filter, itertools.starmap, itertools.takewhile, itertools.dropwhile:
     _taking_iterables(_function, callback_at=0)
+_taking_iterables(itertools.filterfalse, callback_at=0)
+_taking_iterables(itertools.groupby, callback_at=1)
+_taking_iterables(itertools.zip_longest)
+
+
+@stands_in_for(reversed)
+def _reversed(values: Any) -> Any:
+    if type(values) is np.ndarray and values.ndim:
+        return iter(iterable(values[::-1]))
+    method = python_method(type(values), "__reversed__")
+    return bound(method, values)() if method else reversed(exposed(values))
+
+
+class _Ordered:
+    """A key for compiled code to sort by, whose comparisons are routed."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __lt__(self, other: Any) -> bool:
+        return bool(HELPERS["Lt"](self.value, other.value))
+
+    def __gt__(self, other: Any) -> bool:
+        return bool(HELPERS["Gt"](self.value, other.value))
+
+
+def _sort_key(key: Any, values: list[Any]) -> Any:
+    if key is not None:
+        return lambda value: _Ordered(callback(key)(value))
+    return None if _ORDERED_IN_C.issuperset(map(type, values)) else _Ordered
+
+
+@stands_in_for(list.sort)
+def _sort(values: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
+    foreign.compiled_method(values.sort)(key=_sort_key(key, values), reverse=reverse)
+
+
+@stands_in_for(sorted)
+def _sorted(values: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
+    values = list(iterable(values))
+    return sorted(values, key=_sort_key(key, values), reverse=reverse)
 
 
 @stands_in_for(functools.reduce)
@@ -295,7 +226,7 @@ def _extreme(original: Function, beats: str) -> None:
             and (chosen := choose(HELPERS[beats], values)) is not None
         ):
             return chosen
-        return original(values, key=callback(key), **default)
+        return original(values, key=_sort_key(key, values), **default)
 
 
 def choose(beats: Any, values: list[Any]) -> Any:

@@ -5,13 +5,34 @@ from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
-from lazyad.frontend.calls import routed
-from lazyad.frontend.promotion import PROMOTED, all_live, demote, outlived
+from lazyad.dispatch.exits import shown
+from lazyad.frontend import calls
+from lazyad.frontend.promotion import PROMOTED, all_live, demote, outlived, refuse_stale_reads
 from lazyad.frontend.session import session
 from lazyad.graph.state import Scope, local
 
 Function = Callable[..., Any]
 _FOLDER = os.path.dirname(__file__)
+
+
+def _giving_nodes(run: Function) -> Function:
+    """Rewritten code may return a promoted array, which only rewritten code can use."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        return all_live(result) if PROMOTED else result
+
+    return call
+
+
+def routed(callee: Any) -> Function:
+    """Return what lazyad's own code calls, inside a scope, for a user's or a library's function."""
+    return _giving_nodes(calls.routed(callee))
+
+
+def rewritten(function: Any) -> Function:
+    """The same, but for the function's own Python even if something replaces it."""
+    return _giving_nodes(calls.rewritten(function))
 
 
 def scoped(function: Function, *, prunes: bool = True) -> Function:
@@ -22,7 +43,9 @@ def scoped(function: Function, *, prunes: bool = True) -> Function:
             if not watch.has_roots:
                 watch.has_roots = True
                 watch.reach([function], "the function")
-        return run_in_scope(routed, function, args, kwargs, prunes=prunes, keeps_graph=not prunes)
+        return run_in_scope(
+            calls.routed, function, args, kwargs, prunes=prunes, keeps_graph=not prunes
+        )
 
     return run
 
@@ -48,12 +71,15 @@ def run_in_scope(
         session.keeps_graph = keeps_graph = keeps_graph and not (scope.prunes or scope.is_staging)
         result = route(function)(*args, **kwargs)
         result = all_live(result) if PROMOTED else result
+        if keys:
+            refuse_stale_reads(result)
     except Exception as error:
         _hide_routing(error.__traceback__)
         raise
     finally:
         state.scope, session.promoted = outer, promoted
         session.keeps_graph = session.shares_arrays = False
+        shown.texts = ()
         loses_gradient = bool(keys) and demote(keys)
     if loses_gradient and keeps_graph:
         raise outlived()

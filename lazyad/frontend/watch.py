@@ -18,7 +18,7 @@ import random
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import is_
@@ -60,6 +60,10 @@ _DICT_VIEWS: tuple[type, ...] = (
     type({}.keys()),
     type({}.values()),
     type({}.items()),
+)
+#: Python calls these methods by itself, so they are never rewritten.
+_IMPLICIT = frozenset(
+    f"__{name}__" for name in ("bool", "len", "hash", "eq", "index", "format", "str")
 )
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 # How many objects deep an exposed object of an installed library is followed.
@@ -249,9 +253,10 @@ class Watch:
             self.arrays += [thing] if hasattr(kind, "__dlpack__") else []
             return thing.flat if isinstance(thing, ndarray) and thing.dtype == object else ()
         elif issubclass(kind, dict):
-            keys, items = list(dict.keys(thing)), list(dict.values(thing))
+            base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+            keys, items = list(base.keys(thing)), list(base.values(thing))
             code = "{0}({1}.keys({2}), {3}) and {0}({1}.values({2}), {4})"
-            self._test(label, code, _same_items, dict, thing, keys, items, may_fill=True)
+            self._test(label, code, _same_items, base, thing, keys, items, may_fill=True)
             return *keys, *items
         elif issubclass(kind, list | set | deque):
             self._test(label, "{0}({1}, {2})", _same_items, thing, items := list(thing))
@@ -311,7 +316,7 @@ class Watch:
     def attribute(self, thing: Any, name: str) -> None:
         """Watch all the places where a read or a store of an attribute looks."""
         if isinstance(thing, ModuleType):
-            if not is_stateless(thing.__name__):
+            if not is_stateless(thing.__name__) or (thing is sys and name == "argv"):
                 self._entry(f"{thing.__name__}.{name}", thing, vars(thing), name)
             elif isinstance(value := vars(thing).get(name), BuiltinMethodType | MethodType):
                 self.reach([value], thing.__name__)
@@ -321,7 +326,9 @@ class Watch:
         if is_class or id(thing) not in self._outside:
             return
         label, attributes = f"{self._label(thing)}.{name}", _own_attributes(thing)
-        if isinstance(found, MemberDescriptorType) or isinstance(thing, weakref.ProxyTypes):
+        if name == "__dict__":
+            self.reach([attributes], self._label(thing))
+        elif isinstance(found, MemberDescriptorType) or isinstance(thing, weakref.ProxyTypes):
             self._member(label, thing, name)
         elif attributes is not None:
             if self._is_first(id(thing), "__dict__"):
@@ -396,9 +403,11 @@ class Watch:
     def _class_members(self, kind: type) -> list[Any]:
         members = [(b, name) for b in kind.__mro__ if _is_users(b) for name in vars(b)]
         data = [(base, name) for base, name in members if not name.startswith(("__", "_abc_"))]
-        for base, name in data:
+        hooks = [(base, name) for base, name in members if name in _IMPLICIT]
+        for base, name in data + hooks:
             self._entry(f"{base.__name__}.{name}", base, vars(base), name)
-        return [vars(base)[name] for base, name in data if not callable(vars(base)[name])]
+        values = [vars(base)[name] for base, name in data if not callable(vars(base)[name])]
+        return values + [vars(base)[name] for base, name in hooks]
 
 
 def _parts_of(thing: Any) -> Iterable[Any]:

@@ -108,6 +108,9 @@ class NodeQuantity(NDArrayShapeMethods, np.lib.mixins.NDArrayOperatorsMixin):  #
     def _apply(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         return NodeQuantity(getattr(self.value, method)(*args, **kwargs), self.unit)
 
+    def _lazyad_array(self) -> Any:
+        return self.value
+
     def astype(self, *args: Any, **kwargs: Any) -> Any:
         return self._apply("astype", *args, **kwargs)
 
