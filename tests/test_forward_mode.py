@@ -263,3 +263,15 @@ def test_every_op_to_second_order(function, sample):
     second = pytest.approx((first(1e-6) - first(-1e-6)) / 2e-6, rel=1e-5, abs=100 * noise)
     assert tangent(first, 1.0)(0.0) == second
     assert tangent(la.grad(along), 1.0)(0.0) == second
+
+
+@both_modes
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_overflow_that_the_value_survives_does_no_harm(mode):
+    def f(x):
+        return np.concatenate([1 / (1 + np.exp(-x)), np.exp(-np.exp(x))])
+
+    x, ones = np.array([-800.0, 0, 800]), np.ones(3)
+    expected = [0, 0.25, 0, 0, -1 / np.e, 0]
+    assert_allclose(mode(tangent(f, ones))(x), expected)
+    assert_allclose(mode(la.jacobian(f))(x) @ ones, expected)

@@ -28,7 +28,9 @@ def keep_graph_for(user: Any, scope: Scope) -> None:
 
 
 def _needs_graph(survivor: Any) -> bool:
-    return type(survivor) is not Node or bool(survivor.sources & ledger.live) or not survivor.computed
+    return (
+        type(survivor) is not Node or bool(survivor.sources & ledger.live) or not survivor.computed
+    )
 
 
 def make_escapes_constant(scope: Scope) -> None:

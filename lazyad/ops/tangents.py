@@ -19,7 +19,7 @@ from lazyad.graph.arrays import conjugated, has_nan, stand_in
 from lazyad.graph.cache import Recipe, evaluate
 from lazyad.graph.gradients import Structured, fit, passed_on
 from lazyad.graph.handles import ArrayNode, as_operand, wrap
-from lazyad.graph.ledger import Source
+from lazyad.graph.ledger import Source, forward_levels, ledger
 from lazyad.graph.nodes import Node, leaf, outline_of
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import apply, unpack
@@ -35,6 +35,8 @@ Call = Node | Recipe
 Values = Sequence[Any]
 Rule = Callable[[Call, Values, Any, Values], Any]
 _FACTORS = frozenset({float, int, np.float64, np.float32})
+_SATURATING = {np.divide, np.reciprocal, np.power, np.float_power, np.exp, np.exp2, np.expm1}
+_SATURATING |= {np.tanh, np.arctan, np.arctan2, np.logaddexp, np.logaddexp2}
 _PLAIN = _FACTORS | {ndarray, type(None), complex, np.complex128, np.complex64}
 
 
@@ -124,6 +126,7 @@ def _sign(call: Call, tangents: Values, output: Any, values: Values) -> Any:
 
 def _elementwise(call: Call, tangents: Values, output: Any, values: Values) -> Any:
     if not _PLAIN.issuperset(map(type, (output, *tangents, *values))):
+        tangents = _without_saturated(call, tangents, output, values)
         return _marking_kink(call, _sum_of_rules(call, tangents, output, values), output)
     state = local.state
     try:
@@ -132,8 +135,39 @@ def _elementwise(call: Call, tangents: Values, output: Any, values: Values) -> A
     finally:
         state.defers_nan_checks = False
     if total is not None and has_nan(total):
+        tangents = _without_saturated(call, tangents, output, values)
         return _sum_of_rules(call, tangents, output, values)
     return total
+
+
+def _may_hold(condition: Any) -> bool:
+    if not isinstance(condition, ArrayNode):
+        return bool(condition.any())
+    node = condition.node
+    may_change = node.sources & ledger.live & ~forward_levels.bits
+    return bool(may_change or node.output is None or node.device or node.output.any())
+
+
+def _without_saturated(call: Call, tangents: Values, output: Any, values: Values) -> Values:
+    """Drop the tangent of an input that has overflowed, where the result is finite all the same.
+
+    So 1 / (1 + exp(-x)) has slope 0 far out, as it has in reverse mode, and not inf times 0.
+    """
+    function = call.operator.function
+    is_special = isinstance(function, np.ufunc) and not hasattr(np, function.__name__)
+    if not (is_special or function in _SATURATING):
+        return tangents
+    found = list(tangents)
+    for k, (tangent, x) in enumerate(zip(tangents, values)):
+        if tangent is None or (function is np.divide and not k):
+            continue
+        if function is np.exp or function is np.exp2:  # the tangent may overflow before the input
+            is_flat = np.equal(output, 0)
+        else:
+            is_flat = np.isinf(x) & np.isfinite(output)
+        if _may_hold(is_flat):
+            found[k] = np.where(is_flat, 0, tangent)
+    return found
 
 
 def _marking_kink(call: Call, tangent: Any, output: Any) -> Any:

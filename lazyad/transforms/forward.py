@@ -266,8 +266,7 @@ def _may_be_looked_at(node: Node) -> bool:
     is_root = function is np.power and type(inputs[1].output) is float and inputs[1].output == 0.5
     if is_root or operator in MAGNITUDES or operator is NORMALISED:
         for parent in inputs:
-            # A level that has returned counts too, since its sweep comes after that.
-            if parent.output is not None and not parent.sources & ~forward_levels.bits:
+            if _distance.get(parent) is not None and parent.output is not None:
                 make_leaf(parent)
         distance = 0
     elif (inputs[0].inputs or inputs[-1].inputs) and (
