@@ -1,5 +1,7 @@
 """interpolate, signal, ndimage and spatial, through the calls that users make."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import scipy
@@ -11,6 +13,7 @@ from scipy.spatial.transform import Rotation, Slerp
 from scipy_oracle import assert_follows_scipy, cases
 
 import lazyad as la
+from lazyad.scipy.spatial import SQUARED
 
 _rng = np.random.default_rng(0)
 X = _rng.uniform(-1, 1, 30)
@@ -230,6 +233,44 @@ def test_one_native_plan_serves_any_data(f):
     for x in np.random.default_rng(2).uniform(-1, 1, (4, 30)):
         assert step(x)[0] == pytest.approx(loss(x))
     assert is_native(step) and len(versions(step)) == 1
+
+
+def test_jit_notices_a_change_to_a_spline():
+    curve = si.make_interp_spline(KNOTS, X[:6])
+    surface = si.RectBivariateSpline(KNOTS, OTHER, TABLE)
+
+    def f(x):
+        return curve(x) + surface.ev(x, x)
+
+    step = la.jit(f)
+    for coefficients in curve.c, surface.tck[2], curve.c:
+        assert step(1.3) == pytest.approx(f(1.3))
+        coefficients *= 2
+
+
+def test_lookups_check_their_range_on_every_replay():
+    line = si.interp1d(KNOTS, TABLE[:, 0])
+    grid = si.RegularGridInterpolator([KNOTS], TABLE[:, 0])
+    for table in line, grid:
+        step = la.jit(la.grad(lambda x, table=table: table(x)[0]))
+        assert step(np.array([2.0]))[0] == pytest.approx((line(2.001) - line(2.0)) / 0.001)
+        with pytest.raises(ValueError, match="out"):
+            step(np.array([9.0]))
+
+
+@pytest.mark.parametrize("method", ["linear", "nearest", "cubic"])
+def test_a_point_with_a_nan_gives_nan(method):
+    table = si.RegularGridInterpolator((KNOTS, OTHER), TABLE, method, False, 7.0)
+    at = np.array([[np.nan, 1.0], [np.nan, 9.0], [2.0, 9.0], [2.0, 1.0]])
+    np.testing.assert_allclose(la.jit(lambda x: table(x))(at), table(at))
+
+
+def test_distances_by_products_are_the_same(monkeypatch):
+    monkeypatch.setattr("lazyad.scipy.spatial._WORTH_A_PRODUCT", 0)
+    with patch.object(SQUARED, "forward", wraps=SQUARED.forward) as forward:
+        assert_follows_scipy(FILTERS["coincident"], X)
+        assert_follows_scipy(lambda x: distance.pdist(image(x) + 100, "sqeuclidean"), X)
+    assert forward.called
 
 
 def test_distances_in_blocks_are_the_same(monkeypatch):

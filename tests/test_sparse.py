@@ -15,10 +15,12 @@ from scipy_oracle import assert_follows_scipy, cases
 import lazyad as la
 from lazyad.scipy.sparse.direct import System
 
-pytestmark = pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::scipy.sparse.SparseEfficiencyWarning", "ignore::PendingDeprecationWarning"
+)
 
 X = np.random.default_rng(0).uniform(0.5, 2, 9)
-ROWS, COLUMNS = np.array([0, 3, 1, 2, 3, 0, 2, 1, 0]), np.array([0, 3, 1, 2, 1, 2, 0, 3, 0])
+ROWS, COLUMNS = np.array([[0, 3, 1, 2, 3, 0, 2, 1, 0], [0, 3, 1, 2, 1, 2, 0, 3, 0]], np.intc)
 FIXED = sp.csr_array(np.array([[4.0, 0, 1, 0], [0, 5, 0, -1], [2, 0, 6, 0], [0, 0, 1, 7]]))
 B = np.array([1.0, -2.0, 0.5, 3.0])
 FORMATS = "coo", "csr", "csc", "bsr", "dia", "lil", "dok"
@@ -140,7 +142,7 @@ MATRICES = {
         csr(x).multiply(x[:4, None]),
         FIXED * x[:4],
         csr(x) / x[:4],
-        abs(csr(x - 1)).sqrt(),
+        np.sqrt(abs(csr(x - 1))),
         coo(x) ** 2,
         csr(x).maximum(FIXED),
         (csr(x) * (1 + 2j)).conj().imag,
@@ -170,6 +172,8 @@ MATRICES = {
         1 / sums.ravel(),
         (dense := coo(x, sp.csr_matrix).todense())[:, 0],
         dense * dense,
+        np.linalg.solve(dense, B),
+        np.linalg.inv(dense),
         np.array(sums).flatten(),
     ],
     "lil": lambda x: assembled(x, sp.lil_matrix),
@@ -306,6 +310,32 @@ def test_nothing_is_dense_and_a_constant_matrix_is_kept_once():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 150 * size * 8
+
+
+def test_a_graph_of_variables_replays_its_solves():
+    def f(x):
+        direct, iterated = spla.spsolve(definite(x), x[1:]), spla.cg(definite(x), x[1:], rtol=1e-13)
+        return direct @ iterated[0] + spla.eigsh(definite(x), 1)[0][0]
+
+    x = la.Variable(X)
+    with la.trace():
+        y = f(x)
+    x.value = X**2
+    assert y.forward() == pytest.approx(f(X**2))
+    y.backward()
+    np.testing.assert_allclose(x.grad, la.grad(f)(X**2))
+
+
+def test_operators_that_cannot_be_recorded_still_solve():
+    def opaque(matrix):
+        return spla.LinearOperator(
+            (8, 8), lambda v: matrix @ v if v[0] < np.inf else v, dtype=float
+        )
+
+    def f(b):
+        return np.sum(spla.cg(opaque(definite(X)), b, M=opaque(sp.eye(8)), rtol=1e-13)[0])
+
+    np.testing.assert_allclose(la.grad(f)(X[1:]), spla.spsolve(definite(X), np.ones(8)))
 
 
 def test_vmap_and_jacobian_match_a_loop():

@@ -1,8 +1,9 @@
 """scipy.spatial: distances between points, and rotations."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from math import isqrt
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,18 @@ from scipy.spatial import distance
 
 from lazyad.extending import stop_gradient
 from lazyad.frontend import rewritten, routed, store
+from lazyad.graph.ledger import VARIABLES, ledger
+from lazyad.graph.record import call
+from lazyad.graph.state import local
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import arr, implements, sample, unsupported
-from lazyad.scipy.cores import core, in_python, is_compiling, on_nodes, operand
+from lazyad.ops.declare import arr, implements, primitive, sample, unsupported
+from lazyad.scipy.cores import core, in_python, is_compiling, on_nodes, operand, varies
 from lazyad.transforms.checkpoint import checkpoint
 
 Function = Callable[..., Any]
 #: Eager mode keeps the coordinates' differences of at most this many pairs times dimensions.
 _LARGEST_BLOCK = 1 << 21
+_WORTH_A_PRODUCT = 1 << 14
 #: Below it, three terms of a series in the square of an angle are exact to the last digit.
 _SMALL_SQUARE = 1e-6
 
@@ -106,15 +111,51 @@ def _pair_by_pair(metric: Function, u: Any, v: Any) -> Any:
     return cast(operand(found), float).reshape(u.shape[:-1])
 
 
-def _in_blocks(part: Callable[[slice], Any], count: int, width: int, out: Any) -> Any:
+def squared_distances(a: Any, b: Any) -> Any:
+    return distance.cdist(a, b, "sqeuclidean")
+
+
+def _pull(g: Any, a: Any, b: Any) -> Any:
+    centre = np.mean(b, 0)  # far from the origin, the two terms would cancel
+    return 2 * (np.sum(g, 1)[:, None] * (a - centre) - g @ (b - centre))
+
+
+SQUARED = primitive(
+    squared_distances,
+    "numpy",
+    lambda a, b: ((a.shape[0], b.shape[0]), np.dtype(float)),
+    lambda g, y, a, b: _pull(g, a, b),
+    lambda g, y, a, b: _pull(g.T, b, a),
+    reads="ab ab",
+)
+
+
+def _by_products(a: Any, b: Any, between: Any) -> Any:
+    """Return Euclidean distances whose gradient is a matrix product, or None if that is no gain.
+
+    The root's second derivative at 0 would be wrong, so it serves one level of derivatives only.
+    """
+    is_large = len(a) * b.size >= _WORTH_A_PRODUCT and a.dtype == b.dtype == float
+    if not is_large or between.keywords or is_compiling() or local.state.lazy:
+        return None
+    if between.func is _METRICS["sqeuclidean"]:
+        return call(SQUARED, a, b)
+    levels = reduce(or_, (x.node.active for x in (a, b) if varies(x)), 0) & ledger.live
+    if between.func is not _METRICS["euclidean"] or levels.bit_count() > 1 or levels & VARIABLES:
+        return None
+    squares = call(SQUARED, a, b)
+    return np.where(squares == 0, 0.0, np.sqrt(np.where(squares == 0, 1.0, squares)))
+
+
+def _in_blocks(part: Callable[[slice], Any], count: int, width: int) -> Any:
     """Compute `count` rows of results, each from `width` numbers, within a bounded memory."""
     step = max(1, _LARGEST_BLOCK // max(width, 1))
     if count <= step or is_compiling():
-        result = part(slice(None))
-    else:
-        result = np.concatenate(
-            [checkpoint(part)(slice(k, k + step)) for k in range(0, count, step)]
-        )
+        return part(slice(None))
+    return np.concatenate([checkpoint(part)(slice(k, k + step)) for k in range(0, count, step)])
+
+
+def _into(out: Any, result: Any) -> Any:
     if out is None:
         return result
     if (out.shape, out.dtype) != (result.shape, result.dtype):
@@ -138,16 +179,23 @@ def cdist(XA: Any, XB: Any, metric: Any = "euclidean", *, out: Any = None, **opt
     if a.shape[1] != b.shape[1]:
         raise ValueError("XA and XB must have the same number of columns (i.e. feature dimension.)")
     between = _metric(metric, options, lambda: np.concatenate([a, b]))
-    return _in_blocks(lambda rows: between(a[rows, None], b), len(a), b.size, out)
+    if (found := _by_products(a, b, between)) is None:
+        found = _in_blocks(lambda rows: between(a[rows, None], b), len(a), b.size)
+    return _into(out, found)
 
 
-@implements(distance.pdist, arrays=0, samples=_samples(arr(6, 3)))
+@implements(
+    distance.pdist,
+    arrays=0,
+    samples=[sample(arr(6, 3), name) for name in ("euclidean", "mahalanobis")],
+)
 def pdist(X: Any, metric: Any = "euclidean", *, out: Any = None, **options: Any) -> Any:
     x = _points(X)
     between, (first, second) = _metric(metric, options, lambda: x), np.triu_indices(len(x), 1)
-    return _in_blocks(
-        lambda pairs: between(x[first[pairs]], x[second[pairs]]), len(first), x.shape[1], out
-    )
+    if (square := _by_products(x, x, between)) is not None:
+        return _into(out, square[first, second])
+    found = _in_blocks(lambda k: between(x[first[k]], x[second[k]]), len(first), x.shape[1])
+    return _into(out, found)
 
 
 @implements(distance.squareform, samples=[sample(arr(6)), sample(arr(3, 3), checks=False)])

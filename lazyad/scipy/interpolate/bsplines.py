@@ -24,6 +24,8 @@ from lazyad.scipy.sparse.matrices import Matrix
 from lazyad.scipy.splines import stencil, tensor_product
 
 Stencil = tuple[Any, Any]
+# From SciPy 1.18, BSpline hands its work to a private class.
+_CALL = (core("interpolate._bsplines", "_BSpline") or interpolate.BSpline).__call__
 _BY_NAME = {"clamped": [(1, 0.0)], "natural": [(2, 0.0)], "not-a-knot": [], None: []}
 
 
@@ -48,12 +50,12 @@ def evaluate(t: Any, c: Any, k: int, x: Any, nu: int, extrapolate: bool, out: An
     return values if out is None else store(out, ..., values)
 
 
-@replaces(interpolate.BSpline.__call__)
+@replaces(_CALL)
 def call_spline(spline: Any, x: Any, nu: int = 0, extrapolate: Any = None) -> Any:
     """SciPy's own views complex numbers as pairs, which a node cannot do."""
     t, c = stored(spline, "t"), stored(spline, "c")
     if not varies(x, t, c):
-        return interpolate.BSpline.__call__(spline, x, nu, extrapolate)
+        return _CALL(spline, x, nu, extrapolate)
     t, c, x, k = operand(t), operand(c), doubles(x), spline.k
     extrapolate = spline.extrapolate if extrapolate is None else extrapolate
     if extrapolate == "periodic":
@@ -229,15 +231,24 @@ def _fitpack(x: Any, y: Any, k: int, first: Any, last: Any) -> tuple[Any, Any]:
     return t, resized(coefficients(t, k, x, y), len(t))
 
 
-_FIT = core("interpolate._dfitpack", "fpcurf0")
+_FIT = core("interpolate._fitpack2", "_curfit") or core("interpolate._dfitpack", "fpcurf0")
 
 
 @on_nodes(_FIT)
 def fit_curve(
-    x: Any, y: Any, k: int, w: Any = None, xb: Any = None, xe: Any = None, s: Any = None
+    x: Any,
+    y: Any,
+    k: int,
+    w: Any = None,
+    xb: Any = None,
+    xe: Any = None,
+    s: Any = None,
+    **options: Any,
 ) -> Any:
     """The core of UnivariateSpline. Weights do not change a spline through every point."""
     require_no_smoothing(s)
+    if options.get("iopt"):
+        raise unsupported("a FITPACK spline with given knots", "Use make_lsq_spline.")
     x, y = doubles(x), doubles(y)
     ends = {} if varies(x, xb, xe) else {"xb": xb, "xe": xe}
     data = list(_FIT(placeholder(x), np.zeros(y.shape), k, s=0, **ends))

@@ -7,6 +7,8 @@ import numpy as np
 from scipy import interpolate
 
 from lazyad.dispatch.replacements import replaces
+from lazyad.frontend import rewritten
+from lazyad.ops.markers import checked
 from lazyad.scipy.cores import core, on_nodes, operand, picked, stored, varies
 from lazyad.scipy.interpolate.bsplines import (
     clamped,
@@ -27,6 +29,34 @@ def as_points(points: Any, ndim: int | None = None) -> Any:
         return np.stack(np.broadcast_arrays(*map(doubles, points)), -1)
     points = operand(points[0] if isinstance(points, tuple) else points)
     return points.reshape(-1, ndim or 1) if points.ndim == 1 else points
+
+
+@on_nodes(interpolate.RegularGridInterpolator._prepare_xi)
+def prepare_points(table: Any, xi: Any) -> Any:
+    """SciPy's own reads the points in Python, so it would not run in a region."""
+    grid = stored(table, "grid")
+    xi = doubles(as_points(xi, len(grid)))
+    if xi.shape[-1] != len(grid):
+        raise ValueError(f"The points have dimension {xi.shape[-1]}, and the grid {len(grid)}")
+    points = xi.reshape(-1, len(grid))
+    low, high = (operand([axis[end] for axis in grid]) for end in (0, -1))
+    if table.bounds_error:
+        is_bad = ~((low <= points) & (points <= high))
+        points = checked(points, is_bad, ValueError, "One of the requested xi is out of bounds")
+    is_outside = np.any((points < low) | (points > high), -1) & ~np.any(np.isnan(points), -1)
+    # No point is marked as NaN, since each method then gives NaN by itself.
+    return points, xi.shape, len(grid), np.zeros(len(points), bool), is_outside
+
+
+@replaces(interpolate.RegularGridInterpolator._evaluate_nearest)
+def nearest(table: Any, cells: Any, fractions: Any) -> Any:
+    values = rewritten(interpolate.RegularGridInterpolator._evaluate_nearest)(
+        table, cells, fractions
+    )
+    if not varies(fractions):
+        return values
+    is_nan = np.any(np.isnan(fractions), 0)
+    return np.where(is_nan.reshape(-1, *(1,) * (values.ndim - 1)), np.nan, values)
 
 
 @on_nodes(core("interpolate._rgi", "find_indices"))

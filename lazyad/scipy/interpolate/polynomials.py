@@ -12,6 +12,7 @@ from scipy import interpolate
 from lazyad.dispatch.replacements import replaces
 from lazyad.frontend import rewritten, routed, store
 from lazyad.ops.arithmetic import cast
+from lazyad.ops.markers import checked
 from lazyad.scipy.cores import core, on_nodes, operand, picked, varies
 from lazyad.scipy.splines import interval_of
 
@@ -65,10 +66,14 @@ def integrate(c: Any, breaks: Any, a: Any, b: Any, extrapolate: bool, out: Any) 
 
 @replaces(interpolate.interp1d._evaluate)
 def look_up(table: Any, x: Any) -> Any:
-    """SciPy's own fills with masks, so each new count of points outside would retrace."""
+    """SciPy's own reads the points in Python, so it would retrace, and not run in a region."""
     if table._extrapolate or not varies(x, *vars(table).values()):
         return rewritten(interpolate.interp1d._evaluate)(table, x)
-    values, outside = routed(table._call)(table, x), routed(table._check_bounds)(x)
+    x = operand(x)
+    values, outside = routed(table._call)(table, x), (x < table.x[0], x > table.x[-1])
+    if table.bounds_error:
+        message = "A value in x_new is outside the interpolation range."
+        return checked(values, outside[0] | outside[1], ValueError, message)
     fills = table._fill_value_below, table._fill_value_above
     for mask, fill in zip(outside, fills, strict=True):
         mask = mask.reshape(-1, *(1,) * (values.ndim - 1))

@@ -13,11 +13,19 @@ from lazyad.graph.handles import ArrayNode
 from lazyad.ops.declare import unsupported
 
 _REMEDY = "Convert it with np.asarray or .A, or use SciPy's sparse arrays, such as csr_array."
+_GIVE_ARRAYS = {np.ravel, np.shape, np.ndim, np.size, np.diag, np.diagonal, np.trace, np.linalg.det}
+_GIVE_ARRAYS |= {np.linalg.slogdet, np.linalg.norm, np.linalg.eigvals, np.linalg.eigvalsh}
+#: Their result is a matrix if their last argument is one.
+_GIVE_LAST_CLASS = {np.linalg.solve, np.linalg.inv, np.linalg.cholesky}
 _ALONG_AN_AXIS = "sum", "mean", "max", "min", "prod", "std", "var"
 
 
 def as_matrix(array: Any) -> Any:
-    return DenseMatrix(np.atleast_2d(array)) if isinstance(array, ArrayNode) else np.asmatrix(array)
+    return (
+        DenseMatrix(np.atleast_2d(array))
+        if isinstance(array, ArrayNode)
+        else np.asarray(array).view(np.matrix)
+    )
 
 
 def as_plain_shape(data: Any) -> Any:
@@ -122,8 +130,10 @@ class DenseMatrix(np.lib.mixins.NDArrayOperatorsMixin):
         return out
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function in (np.ravel, np.shape, np.ndim, np.size, np.diag, np.diagonal, np.trace):
-            return function(*map(as_plain_shape, args), **kwargs)
+        if function in _GIVE_ARRAYS or function in _GIVE_LAST_CLASS:
+            result = function(*map(as_plain_shape, args), **kwargs)
+            is_matrix = function in _GIVE_LAST_CLASS and isinstance(args[-1], np.matrix)
+            return as_matrix(result) if is_matrix else result
         if function.__name__ in (*_ALONG_AN_AXIS, "reshape", "squeeze", "transpose", "dot"):
             return getattr(DenseMatrix(as_plain_shape(args[0])), function.__name__)(
                 *args[1:], **kwargs

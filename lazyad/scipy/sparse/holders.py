@@ -74,6 +74,8 @@ class SparseNode:
             return found
         if name not in METHODS:
             what = f"{type(matrix.structure).__name__}.{name}"
+            if callable(found) and not name.startswith("__"):
+                return _refused(what)
             raise AttributeError(name) if name.startswith("__") else unsupported(what)
         if isinstance(getattr(Matrix, name), property):
             return exported(getattr(matrix, name))
@@ -117,9 +119,9 @@ def _forward(name: str) -> Callable[..., Any]:
     return method
 
 
-def _refused(name: str) -> Callable[..., Any]:
+def _refused(what: str) -> Callable[..., Any]:
     def refuse(*_: Any, **__: Any) -> Any:
-        raise unsupported(f"dok's {name}", "Index the matrix, or convert it with tocoo().")
+        raise unsupported(what, "Use the matrix's other methods, or its toarray().")
 
     return refuse
 
@@ -130,7 +132,7 @@ def _holder_class(kind: Any) -> Any:
     while kind.__dictoffset__:
         kind = kind.__base__
     members = {k: v for k, v in vars(SparseNode).items() if k not in ("__dict__", "__weakref__")}
-    members |= {name: _refused(name) for name in _OF_DICT.split() if kind is dict}
+    members |= {name: _refused(f"dok.{name}") for name in _OF_DICT.split() if kind is dict}
     members |= {name: _forward(name) for name in METHODS if name[0] == "_" or name == "copy"}
     return type(kind)(SparseNode.__name__, (kind,), members)
 
