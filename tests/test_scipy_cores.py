@@ -78,6 +78,10 @@ SPLINES = {
         si.BSpline(np.arange(9.0), x[:6], 2, False)(AT + x[0] / 10),
         si.BSpline(np.arange(9.0), x[:6] * (1 + 2j), 2)(AT),
     ],
+    "other_splines": lambda x: [
+        si.NdBSpline((np.arange(9.0), np.arange(8.0)), image(x), 2)(points(x)),
+        si.BSpline(np.arange(9.0), x[:6], 2, "periodic").integrate(x[0], 7 + x[1]),
+    ],
     "least_squares": lambda x: si.make_lsq_spline(
         KNOTS, x[:6], [0, 0, 0, 3, 6, 6, 6], 2, 2 + x[6:12]
     )(AT),
@@ -147,7 +151,7 @@ FILTERS = {
         signal.decimate(x, 2, 2),
         signal.resample(x, 9),
     ],
-    "analytic": lambda x: [signal.hilbert(x), signal.detrend(x)],
+    "analytic": lambda x: [signal.hilbert(x), signal.detrend(x), scipy.fft.fht(x, 0.1, 0.5)],
     "gaussian": lambda x: [
         ndimage.gaussian_filter(image(x), 1.0),
         ndimage.gaussian_filter1d(TABLE, 1 + x[0] / 50, order=1),

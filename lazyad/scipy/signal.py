@@ -10,6 +10,7 @@ from lazyad.graph.operators import Operator
 from lazyad.graph.record import call, plain
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import arr, implements, primitive, sample, unsupported
+from lazyad.ops.markers import checked
 from lazyad.scipy.cores import core, on_nodes, operand, resized, varies
 from lazyad.scipy.stencils import correlated, extended
 
@@ -122,8 +123,8 @@ def lfilter(b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
     b, a, axis = np.atleast_1d(b), np.atleast_1d(a), normalize_axis_index(axis, x.ndim)
     if (b.ndim, a.ndim) != (1, 1) or not (b.size and a.size):
         raise ValueError("b and a must be 1-D, and not empty")
-    if len(a) > 1 and a[0] == 0:
-        raise ValueError("BUG: filter coefficient a[0] == 0 not supported yet")
+    if len(a) > 1:
+        a = checked(a, a[0] == 0, ValueError, "the filter coefficient a[0] must not be 0")
     *others, length = np.moveaxis(x, axis, -1).shape
     count, rows = max(len(a), len(b)) - 1, int(np.prod(others))
     if zi is not None:

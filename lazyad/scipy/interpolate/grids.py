@@ -138,8 +138,9 @@ def evaluate_surface(
     )
     if (dx or dy) and not (0 <= dx < kx and 0 <= dy < ky):
         raise ValueError("the order of a derivative must be below the spline's degree")
-    if grid and (np.any(np.diff(x.ravel()) < 0) or np.any(np.diff(y.ravel()) < 0)):
-        raise ValueError("x and y must be strictly increasing when `grid` is True")
+    if grid:
+        message = "x and y must be strictly increasing when `grid` is True"
+        x, y = (checked(at, np.diff(at.ravel()) < 0, ValueError, message) for at in (x, y))
     shape = () if grid else np.broadcast_shapes(x.shape, y.shape)
     x, y = (at.ravel() if grid else np.broadcast_to(at, shape).ravel() for at in (x, y))
     across, along = stencil(tx, kx, clamped(x, tx, kx), dx), stencil(ty, ky, clamped(y, ty, ky), dy)
