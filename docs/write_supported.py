@@ -105,7 +105,8 @@ NOTES = {
                 "Leave that out.",
             ),
             (
-                "stacks of matrices in the banded solves, the matrix equations, `logm`, `sqrtm`, `polar` and `lu`",
+                """stacks of matrices in the banded solves, the matrix equations, `logm`, `sqrtm`,
+                `polar` and `lu`""",
                 "Use `vmap`.",
             ),
             ("`scipy.linalg.blas`, `scipy.linalg.lapack`", "Use the functions above."),
@@ -115,8 +116,9 @@ NOTES = {
         """Distributions work in general, frozen or not, and so does your own subclass of
         `rv_continuous` or `rv_discrete`. `pdf`, `logpdf`, `pmf`, `logpmf`, `cdf`, `logcdf`, `sf`,
         `logsf`, `ppf` and `isf` have derivatives in the point, the location, the scale and every
-        real shape parameter. `stats`, `mean`, `interval` and `entropy` work too. So do the densities
-        of `multivariate_normal`, `multivariate_t`, `dirichlet`, `wishart` and `gaussian_kde`.
+        real shape parameter. `stats`, `mean`, `interval` and `entropy` work too. So do the
+        densities of `multivariate_normal`, `multivariate_t`, `dirichlet`, `wishart` and
+        `gaussian_kde`.
 
         These work through their Python: `boxcox`, `circmean`, `entropy`, `gmean`, `hmean`,
         `kurtosis`, `sem`, `skew`, `variation`, `wasserstein_distance`, `yeojohnson`, `zscore`.""",
@@ -129,7 +131,8 @@ NOTES = {
                 "Their cores are compiled, and have no rule.",
             ),
             (
-                "`cdf` and `ppf` of `vonmises`; `pdf` and `cdf` of `tukeylambda`; `multivariate_normal.cdf`",
+                """`cdf` and `ppf` of `vonmises`; `pdf` and `cdf` of `tukeylambda`;
+                `multivariate_normal.cdf`""",
                 "The same.",
             ),
             ("the shapes of `gausshyper`, and `df` of `ncx2`", "Hold them constant."),
@@ -154,24 +157,74 @@ NOTES = {
         "See [Solvers](solvers.md).",
         [
             (
-                "any other solver, such as `brute`, `differential_evolution`, `linprog`, `nnls` or `fmin_l_bfgs_b`",
+                """any other solver, such as `brute`, `differential_evolution`, `linprog`, `nnls`
+                or `fmin_l_bfgs_b`""",
                 "Give it a gradient with `lazyad.implicit`.",
             ),
             ("fields that come from the iterations, such as `hess_inv`", "Use `lazyad.hessian`."),
             ("`nan_policy` of `curve_fit`", "Select the finite data first."),
         ],
     ),
-    "scipy.sparse": ("", []),
-    "scipy.sparse.linalg": ("", []),
-    "scipy.interpolate": ("", []),
-    "scipy.fft": ("", []),
-    "scipy.signal": ("", []),
-    "scipy.ndimage": ("", []),
-    "scipy.spatial.distance": ("", []),
-    "scipy.spatial.transform": ("", []),
+    "scipy.sparse": (
+        """The entries of a sparse matrix may be nodes. Assembly, arithmetic, slicing, products,
+        sums and conversions between formats all work, and nothing is made dense.""",
+        [
+            ("dividing by a sparse matrix, and operations that would fill one", "Use `toarray()`."),
+            ("sparse arrays of more than two axes", "Reshape them to two."),
+            ("`out=` in a method", "Use the result."),
+        ],
+    ),
+    "scipy.sparse.linalg": (
+        "The gradient is that of the solution. After a direct solve it reuses the factorisation.",
+        [
+            ("`lsqr`, `lsmr`", "Solve the normal equations with `cg` or `spsolve`."),
+            ("`eigs`, `svds`, `lobpcg`", "Use `eigsh`, on a symmetric form of the problem."),
+            ("`eigsh` with a `LinearOperator`, `Minv` or `OPinv`", "Pass sparse matrices."),
+            ("`expm`, `expm_multiply`", "Use `scipy.linalg.expm`, or `solve_ivp`."),
+            ("`spilu`, in its matrix", "Use it as a preconditioner."),
+            ("the factors that `splu` holds", "Use its `solve`."),
+        ],
+    ),
+    "scipy.interpolate": (
+        """These work too, in the points and in the data: `Akima1DInterpolator`, `BSpline`,
+        `CubicSpline`, `InterpolatedUnivariateSpline`, `PPoly`, `PchipInterpolator`,
+        `RectBivariateSpline`, `RegularGridInterpolator`, `interp1d`, `interpn`,
+        `pchip_interpolate`, `splev`, `splrep`.""",
+        [
+            ("a smoothing spline, in its data", "Pass `s=0`, or use `make_lsq_spline`."),
+            ("`splrep` with `task`, `t`, `full_output` or `per`", "Use `make_interp_spline`."),
+            ("the `roots` of a spline", "Use `brentq`."),
+            ("`griddata`", "Its core is compiled, and has no rule."),
+        ],
+    ),
+    "scipy.fft": ("", [("a transform with a `plan`", "Leave it out.")]),
+    "scipy.signal": (
+        """These work too: `convolve`, `convolve2d`, `correlate`, `correlate2d`, `decimate`,
+        `detrend`, `fftconvolve`, `filtfilt`, `hilbert`, `oaconvolve`, `resample`, `resample_poly`,
+        `savgol_filter`, `sosfiltfilt`.""",
+        [("`upfirdn` with a padding other than zeros", "Pad the signal first.")],
+    ),
+    "scipy.ndimage": (
+        """The linear filters work, such as `convolve`, `correlate`, `correlate1d`,
+        `gaussian_filter`, `laplace`, `sobel`, `spline_filter1d` and `uniform_filter`. So do
+        `affine_transform`, `map_coordinates`, `rotate`, `shift` and `zoom`.""",
+        [
+            ("`median_filter`, and the other filters that are not linear", "Give them a rule."),
+            ("`geometric_transform`", "Use `map_coordinates`."),
+            ("a result of integers", "Convert the input to float."),
+        ],
+    ),
+    "scipy.spatial.distance": (
+        "",
+        [("a metric that counts, such as `hamming`", "Pass a function of two points.")],
+    ),
+    "scipy.spatial.transform": ("`Rotation` and `Slerp` work with SciPy 1.17 or later.", []),
 }
-# Their replacements only raise.
-REFUSED_BY_RULE = {}
+# These have a rule that only raises, or are another module's.
+LEFT_OUT = {
+    "scipy.sparse.linalg": "eigs expm expm_multiply lobpcg lsmr lsqr svds",
+    "scipy.spatial.distance": "norm rel_entr",
+}
 
 
 def supported():
@@ -182,7 +235,7 @@ def supported():
         module = import_module("numpy.lib.scimath" if name == "numpy.emath" else name)
         declared = {*map(id, (*INTERCEPTS, *UFUNCS)), *(REPLACEMENTS if "scipy" in name else ())}
         found = {n for n, f in vars(module).items() if id(f) in declared and n[0] != "_"}
-        groups[name] = found - set(REFUSED_BY_RULE.get(name, "").split())
+        groups[name] = found - set(LEFT_OUT.get(name, "").split())
     return groups
 
 

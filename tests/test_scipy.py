@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import array_api_compat
@@ -19,6 +20,12 @@ import lazyad as la
 import lazyad.numpy as xp
 
 X = np.array([0.7, 1.3, 2.1])
+
+
+@pytest.mark.parametrize("series", ["polynomial.polyval", "chebyshev.chebval", "hermite.hermval"])
+def test_numpys_series(series):
+    evaluate = attrgetter(series)(np.polynomial)
+    assert_differentiates(lambda p: mix(evaluate(p / 3, p)), X)
 
 
 def test_functions_imported_by_name():

@@ -14,8 +14,8 @@ DATA = np.array([-1.0, 0.8, 1.1, 1.7, 5.0])
 TAILS = ["cdf", "logcdf", "sf", "logsf"]
 # Their cores are compiled, or are too slow for a test.
 LEFT_OUT = """
-gausshyper genhyperbolic geninvgauss irwinhall ksone kstwo kstwobign landau levy_stable
-ncf nct ncx2 studentized_range tukeylambda vonmises vonmises_line boltzmann hypergeom
+gausshyper genhyperbolic geninvgauss ksone kstwo kstwobign landau levy_stable
+ncf nct ncx2 studentized_range tukeylambda vonmises vonmises_line hypergeom
 nchypergeom_fisher nchypergeom_wallenius nhypergeom poisson_binom randint zipfian""".split()  # noqa: SIM905
 SHAPES = {
     name: shapes
@@ -126,6 +126,7 @@ CUBIC = Cubic(name="norm")
         lambda p: stats.multivariate_t.logpdf(np.outer(DATA, X), p, p[0] * np.eye(3), p[2]),
         lambda p: stats.gaussian_kde(p**2, p[0], p)(DATA) + stats.gaussian_kde(X).logpdf(p[0]),
         lambda p: stats.gaussian_kde([DATA * p[0], DATA**2]).pdf(p[:2]),
+        lambda p: stats.gamma.entropy(p[2], scale=p[1]) + stats.beta(p[0], p[1]).mean(),
         lambda p: stats.dirichlet.logpdf([0.2, 0.3, 0.5], p),
         lambda p: stats.wishart.logpdf(np.eye(3) + 0.5, 2 + p[2], np.diag(p)),
     ],
