@@ -13,13 +13,15 @@ from lazyad.compiler.ir.buffers import CONSTANTS, FIRST_ARGUMENT, Access, Buffer
 from lazyad.compiler.ir.expressions import Assignment, Body, Statement
 from lazyad.compiler.ir.kernels import TRANSCENDENTAL
 from lazyad.compiler.ir.steps import Control, ForeignCall, Swap
-from lazyad.compiler.ir.tensors import SHORT, UNROLLED, Block, Tensor
+from lazyad.compiler.ir.tensors import FREE, SHORT, UNROLLED, Block, Tensor
 from lazyad.compiler.lowering.complex_numbers import stored_form
 from lazyad.compiler.passes.placement import IN_C_ORDER
 from lazyad.compiler.target import Target
 from lazyad.graph.arrays import Shape
 
 _LONG = 8
+# In operations. A longer body runs no quicker written out, and takes LLVM seconds.
+_LONGEST_UNROLLED = 3000
 _MOST_COPIES = 16
 _WORTH_MORE_CODE = 4096
 _WORTH_MANY_COPIES = 32  # trips of the loops that remain
@@ -104,7 +106,8 @@ class _Writer:
         """Return the steps of a block."""
         outer = self.steps, self.few
         steps = self.steps = []
-        self.few = UNROLLED if block.loops else SHORT
+        small = (t.size for t in block.tensors if t.op not in FREE and t.size <= SHORT * UNROLLED)
+        self.few = UNROLLED if block.loops and sum(small) <= _LONGEST_UNROLLED else SHORT
         for tensor in block.tensors:
             if tensor.stored:
                 self.add(tensor)
