@@ -13,10 +13,10 @@ from typing import Any
 
 from lazyad.compiler.cpu.arithmetic import cast, elementwise
 from lazyad.compiler.cpu.cells import Cells, inline_items, is_opaque, touched
+from lazyad.compiler.cpu.convention import DONE, FAILED
 from lazyad.compiler.cpu.ir import Function, Value, literal
 from lazyad.compiler.cpu.lanes import LanePrinter, NoLanesError
 from lazyad.compiler.cpu.maths import transcendental
-from lazyad.compiler.cpu.runtime import DONE, FAILED
 from lazyad.compiler.cpu.templates import Template
 from lazyad.compiler.ir.kernels import COSTS, SPECIAL, TRANSCENDENTAL, Instruction
 from lazyad.compiler.ir.steps import Control, ForeignCall, Swap

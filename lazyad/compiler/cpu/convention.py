@@ -1,4 +1,4 @@
-"""How the runtime calls a kernel: `i32 (ptr blocks, ptr words)`, which returns 1 if a check fails.
+"""How the runtime calls a kernel: `i32 (ptr blocks, ptr words)`, which returns a status.
 
 A call's words are its pointers, then the open loop's extent, then the constants that vary.
 """
@@ -6,6 +6,15 @@ A call's words are its pointers, then the open loop's extent, then the constants
 from lazyad.compiler.cpu.ir import TYPES, Function, Value, bits_of, is_float
 from lazyad.compiler.cpu.machine import WIDE_VECTORS
 from lazyad.compiler.ir.buffers import BLOCK_BITS
+
+#: What a record returns: done; a check failed; other arguments; a Python exception has been set.
+DONE, FAILED, MISMATCH, RAISED = range(4)
+
+
+def field(name: str, kind: str, base: str, offset: int) -> str:
+    """Return hand-written IR that loads `%name` from so many bytes past `%base`."""
+    address = f"%{name}.at = getelementptr i8, ptr %{base}, i64 {offset}"
+    return f"{address}\n  %{name} = load {kind}, ptr %{name}.at"
 
 
 def word_address(f: Function, position: int) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.compiler.cpu.runtime import DONE, FAILED
+from lazyad.compiler.cpu.convention import DONE, FAILED
 from lazyad.compiler.ir.buffers import ARENA, CONSTANTS, FIRST_ARGUMENT, Buffer
 from lazyad.compiler.ir.steps import ForeignCall
 from lazyad.graph.arrays import Shape

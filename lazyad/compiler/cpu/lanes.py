@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from lazyad.compiler.cpu import vectors
 from lazyad.compiler.cpu.arithmetic import elementwise
 from lazyad.compiler.cpu.cells import Cells, element_of, offsets_in, written_by
+from lazyad.compiler.cpu.convention import FAILED
 from lazyad.compiler.cpu.ir import TYPES, Value, literal, vector
 from lazyad.compiler.cpu.machine import host
 from lazyad.compiler.cpu.maths import INLINE
-from lazyad.compiler.cpu.runtime import FAILED
 from lazyad.compiler.cpu.vectors import Lanes
 from lazyad.compiler.ir.buffers import Buffer
 from lazyad.compiler.ir.kernels import COSTS, SPECIAL, Instruction

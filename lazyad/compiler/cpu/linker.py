@@ -12,8 +12,9 @@ from lazyad.compiler.cpu.convention import definition, pointer_at, word, word_ad
 from lazyad.compiler.cpu.fallbacks import callback
 from lazyad.compiler.cpu.ir import Function, literal
 from lazyad.compiler.cpu.machine import Code, scipy_function
+from lazyad.compiler.cpu.pool import MOST_THREADS
 from lazyad.compiler.cpu.printer import print_kernel
-from lazyad.compiler.cpu.runtime import MOST_THREADS, runtime
+from lazyad.compiler.cpu.runtime import runtime
 from lazyad.compiler.cpu.templates import Template, specialised
 from lazyad.compiler.ir.buffers import ARENA, pointer_word
 from lazyad.compiler.ir.kernels import Kernel

@@ -12,6 +12,7 @@ from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.buffers import ALIASING_BYTES
 from lazyad.compiler.ir.tensors import BOOL, SHORT, Program, Tensor
 from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol, at, select, where
+from lazyad.compiler.lowering.subscripts import lower_read, lower_write
 from lazyad.graph.arrays import Shape
 from lazyad.graph.nodes import Node
 
@@ -305,6 +306,38 @@ def _solve(program: Program, node: Node, a: Tensor, b: Tensor) -> Tensor:
     return _swapped(program, solved[0])
 
 
+def _banded_solve(program: Program, node: Node, bands: Tensor, b: Tensor) -> Tensor:
+    """Call the routine that SciPy does, for bands that are stored as it has them."""
+    (n, columns), upper = b.shape, node.params["upper"]
+    lower = bands.shape[0] - 1 - upper
+    if not program.target.calls_scipy or n < 2 or not columns or bands.dtype != b.dtype:
+        raise NoLoweringError
+
+    def part(*index: Any) -> Tensor:
+        return lower_read(program, bands, [], index)
+
+    right = ("overwritten", _swapped(program, b)), n, ("new", (), _INT)
+    if node.params["is_definite"]:
+        matrix = "overwritten", _swapped(program, part(slice(upper + 1)))
+        found = _call(program, "pbsv", (), b"U", n, upper, columns, matrix, upper + 1, *right)
+    elif lower == upper == 1:
+        diagonals = part(2, slice(-1)), part(1), part(0, slice(1, None))
+        found = _call(
+            program, "gtsv", (), n, columns, *(("overwritten", d) for d in diagonals), *right
+        )
+    else:  # pivoting fills in as many more bands as there are below the diagonal
+        room = program.scalar(0, b.dtype, (n, 2 * lower + upper + 1))
+        index = slice(None), slice(lower, None)
+        matrix = (
+            "overwritten",
+            lower_write(program, room, [], _swapped(program, bands), index, add=False),
+        )
+        sizes, pivots = (n, lower, upper, columns), ("new", (n,), _INT)
+        found = _call(program, "gbsv", (), *sizes, matrix, room.shape[1], pivots, *right)
+    program.check((Symbol(program, found[-1]) != 0).tensor)
+    return _swapped(program, found[-2])
+
+
 def _inv(program: Program, node: Node, a: Tensor) -> Tensor:
     return _solve(program, node, a, program.constant(np.eye(a.shape[-1], dtype=a.dtype)))
 
@@ -446,6 +479,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "convolve": _convolve,
     "solve": _solve,
     "triangular_solve": _triangular_solve,
+    "banded_solve": _banded_solve,
     "inv": _inv,
     "slogdet": _slogdet,
     "det": _det,
