@@ -167,7 +167,9 @@ NOTES = {
     ),
     "scipy.sparse": (
         """The entries of a sparse matrix may be nodes. Assembly, arithmetic, slicing, products,
-        sums and conversions between formats all work, and nothing is made dense.""",
+        sums and conversions between formats all work, and nothing is made dense. So do `find`,
+        `kronsum` and `csgraph.laplacian`. [Its own page](scipy.md) has more on this module and on
+        those below.""",
         [
             ("dividing by a sparse matrix, and operations that would fill one", "Use `toarray()`."),
             ("sparse arrays of more than two axes", "Reshape them to two."),
@@ -175,33 +177,37 @@ NOTES = {
         ],
     ),
     "scipy.sparse.linalg": (
-        "The gradient is that of the solution. After a direct solve it reuses the factorisation.",
+        """These work too: `LinearOperator`, `aslinearoperator`, `matrix_power`, `norm`. The
+        gradient of a solve is that of its solution, and reuses the factorisation.""",
         [
             ("`lsqr`, `lsmr`", "Solve the normal equations with `cg` or `spsolve`."),
             ("`eigs`, `svds`, `lobpcg`", "Use `eigsh`, on a symmetric form of the problem."),
             ("`eigsh` with a `LinearOperator`, `Minv` or `OPinv`", "Pass sparse matrices."),
             ("`expm`, `expm_multiply`", "Use `scipy.linalg.expm`, or `solve_ivp`."),
+            ("`callback` of the iterative solvers", "The iterates have no gradient."),
             ("`spilu`, in its matrix", "Use it as a preconditioner."),
             ("the factors that `splu` holds", "Use its `solve`."),
         ],
     ),
     "scipy.interpolate": (
         """These work too, in the points and in the data: `Akima1DInterpolator`, `BSpline`,
-        `CubicSpline`, `InterpolatedUnivariateSpline`, `PPoly`, `PchipInterpolator`,
+        `CubicHermiteSpline`, `CubicSpline`, `InterpolatedUnivariateSpline`, `NdBSpline`,
+        `PPoly`, `PchipInterpolator`,
         `RectBivariateSpline`, `RegularGridInterpolator`, `interp1d`, `interpn`,
-        `pchip_interpolate`, `splev`, `splrep`.""",
+        `pchip_interpolate`, `splder`, `splev`, `splint`, `splrep`.""",
         [
             ("a smoothing spline, in its data", "Pass `s=0`, or use `make_lsq_spline`."),
             ("`splrep` with `task`, `t`, `full_output` or `per`", "Use `make_interp_spline`."),
             ("the `roots` of a spline", "Use `brentq`."),
-            ("`griddata`", "Its core is compiled, and has no rule."),
+            ("`BPoly`, `griddata`", "Their cores are compiled, and have no rule."),
         ],
     ),
     "scipy.fft": ("", [("a transform with a `plan`", "Leave it out.")]),
     "scipy.signal": (
         """These work too: `convolve`, `convolve2d`, `correlate`, `correlate2d`, `decimate`,
-        `detrend`, `fftconvolve`, `filtfilt`, `hilbert`, `oaconvolve`, `resample`, `resample_poly`,
-        `savgol_filter`, `sosfiltfilt`.""",
+        `detrend`, `fftconvolve`, `filtfilt`, `freqz`, `hilbert`, `oaconvolve`, `periodogram`,
+        `resample`, `resample_poly`,
+        `savgol_filter`, `sosfiltfilt`, `welch`.""",
         [("`upfirdn` with a padding other than zeros", "Pad the signal first.")],
     ),
     "scipy.ndimage": (
@@ -215,7 +221,7 @@ NOTES = {
         ],
     ),
     "scipy.spatial.distance": (
-        "",
+        "These work too: `cityblock`, `cosine`, `euclidean`, and `scipy.spatial.distance_matrix`.",
         [("a metric that counts, such as `hamming`", "Pass a function of two points.")],
     ),
     "scipy.spatial.transform": ("`Rotation` and `Slerp` work with SciPy 1.17 or later.", []),

@@ -1,6 +1,6 @@
 """Logistic functions, entropies, losses and transforms that are built on exp and log."""
 
-from math import log
+from math import log, pi
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,9 @@ unary(sp.expm1, "real", lambda y, x: np.exp(x), expansion=np.expm1)
 unary(sp.exp2, "real", lambda y, x: log(2) * y, "y")
 unary(sp.exp10, "real", lambda y, x: log(10) * y, "y")
 unary(sp.cosm1, "real", lambda y, x: -np.sin(x), expansion=lambda x: -2 * np.sin(x / 2) ** 2)
+unary(sp.sindg, "real", lambda y, x: pi / 180 * sp.cosdg(x))
+unary(sp.cosdg, "real", lambda y, x: -pi / 180 * sp.sindg(x))
+unary(sp.tandg, "real", lambda y, x: pi / 180 * (1 + y * y), "y")
 elementwise(sp.cbrt, "real", *UFUNCS[np.cbrt].rules, reads="y")
 elementwise(sp.round, "real", None)
 if hasattr(sp, "_log1mexp"):  # SciPy 1.15

@@ -7,55 +7,27 @@ instead, and hand the formulas a harmless point in place of each one that is out
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from math import inf, log, nan, pi, prod
+from math import inf, nan
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
-from lazyad.frontend import routed
-from lazyad.frontend.promotion import all_live
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.ledger import tick
 from lazyad.graph.nodes import ancestors
 from lazyad.graph.record import call
 from lazyad.graph.state import no_grad
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import MASK, arr, implements, sample
+from lazyad.ops.declare import arr, implements, sample
 from lazyad.ops.gradient_free import carries_gradient, through_numpy
 from lazyad.ops.joining import as_array
 from lazyad.ops.markers import DIFFERENTIATED_AS
-from lazyad.scipy.special.declare import sp
+from lazyad.scipy.stats.formulas import formula, run
 
 #: What each method gives below the support, and above it.
 LIMITS = {"pdf": (0, 0), "logpdf": (-inf, -inf), "pmf": (0, 0), "logpmf": (-inf, -inf)}
 LIMITS |= {"cdf": (0, 1), "logcdf": (-inf, 0), "sf": (1, 0), "logsf": (0, -inf)}
-# These are smooth in their shapes, but at 0 SciPy switches to a limit that does not depend on them.
-# Each has the spacing at which its formulas can be interpolated across that point.
-_SPECIAL_AT_ZERO = dict.fromkeys(["genextreme", "genpareto", "kappa4", "skewnorm"], 1e-4)
-_SPECIAL_AT_ZERO["pearson3"] = 5e-3
-# Their formulas only broadcast, so what depends on a single shape alone is computed once.
-_NAMES = """bernoulli beta betabinom binom chi chi2 f gamma genextreme gennorm genpareto geom
-invgamma invgauss lognorm nbinom pareto poisson t vonmises weibull_min"""
-_ELEMENTWISE = frozenset(type(getattr(stats, name)) for name in _NAMES.split())
-
-
-def _cauchy_logpdf(x: Any) -> Any:
-    is_huge = abs(x) > 1e150
-    return np.where(is_huge, -2, -1) * np.log1p(np.where(is_huge, abs(x), x * x)) - log(pi)
-
-
-# SciPy's formulas for these take three logarithms, and the logarithm of an exponential.
-_QUICKER: dict[tuple[type, str], Callable[..., Any]] = {
-    (type(stats.cauchy), "logpdf"): _cauchy_logpdf,
-    (type(stats.laplace), "logpdf"): lambda x: -abs(x) - log(2),
-}
-
-
-def _run(function: Callable[..., Any], *args: Any) -> Any:
-    """Call SciPy's Python or the user's. It may return a plain array that it stored nodes in."""
-    return all_live(routed(function)(*args))
 
 
 def _where(condition: Any, chosen: Any, other: Callable[[], Any]) -> Any:
@@ -64,28 +36,13 @@ def _where(condition: Any, chosen: Any, other: Callable[[], Any]) -> Any:
     return np.where(condition, chosen, other())
 
 
-def _through_zero(at: Callable[..., Any], shapes: Sequence[Any], spacing: float, k: int) -> Any:
-    """Evaluate a formula, with the derivatives of a cubic where a shape from the k-th on is 0."""
-    if k == len(shapes):
-        return at(shapes)
-    shape, found = shapes[k], _through_zero(at, shapes, spacing, k + 1)
-    if not (carries_gradient(shape) and np.any(is_near := np.abs(shape) < spacing / 4)):
-        return found
-    knots, cubic = spacing * np.array([-2, -1, 1, 2]), 0
-    for knot in knots:
-        weight = prod((shape - other) / (knot - other) for other in knots if other != knot)
-        moved = [*shapes[:k], np.full(shape.shape, knot), *shapes[k + 1 :]]
-        cubic = cubic + np.where(is_near, weight, 0) * _through_zero(at, moved, spacing, k + 1)
-    return call(DIFFERENTIATED_AS, found, np.where(is_near, cubic, found))
-
-
 class _Parameters:
     def __init__(self, dist: Any, args: Sequence[Any], kwargs: Any) -> None:
         shapes, loc, scale = dist._parse_args(*args, **kwargs)
         self.dist, self.shapes = dist, list(map(as_array, shapes))
         self.loc, self.scale = as_array(loc), as_array(scale)
-        self.is_valid = np.logical_and(_run(dist._argcheck, *self.shapes), self.scale > 0)
-        self.low, self.high = _run(dist._get_support, *self.shapes)
+        self.is_valid = np.logical_and(run(dist._argcheck, *self.shapes), self.scale > 0)
+        self.low, self.high = run(dist._get_support, *self.shapes)
 
     def is_unbounded(self) -> bool:
         ends = self.low, self.high
@@ -99,29 +56,7 @@ class _Parameters:
             return (low + np.minimum(self.high, low + 2)) / 2
 
     def formula(self, method: str, x: Any) -> Any:
-        is_scipys = type(self.dist).__module__.startswith("scipy.")
-        spacing = _SPECIAL_AT_ZERO.get(self.dist.name) if is_scipys else None
-        at = partial(self._private, method, x)
-        return _through_zero(at, self.shapes, spacing, 0) if spacing else at(self.shapes)
-
-    def _private(self, method: str, x: Any, shapes: Sequence[Any]) -> Any:
-        """Call a private method as SciPy does: with flat arrays of one size."""
-        shape = np.broadcast_shapes(x.shape, *(p.shape for p in shapes))
-
-        def flat(array: Any) -> Any:
-            full = array if array.shape == shape else np.broadcast_to(array, shape)
-            return full if full.ndim == 1 else full.ravel()
-
-        may_stay = type(self.dist) in _ELEMENTWISE
-        shapes = [p.reshape(1) if may_stay and p.size == 1 else flat(p) for p in shapes]
-        quicker = _QUICKER.get((type(self.dist), method))
-        found = as_array(
-            _run(quicker or getattr(self.dist, f"_{method}"), points := flat(x), *shapes)
-        )
-        found = (
-            found if found.shape == points.shape else np.broadcast_to(found.ravel(), points.shape)
-        )
-        return cast(found if found.shape == shape else found.reshape(shape), np.float64)
+        return formula(self.dist, method, x, self.shapes)
 
     def finished(self, result: Any) -> Any:
         result = _where(self.is_valid, result, lambda: nan)
@@ -137,13 +72,13 @@ def _evaluator(method: str) -> Callable[..., Any]:
         z = cast((x - given.loc) / given.scale, np.float64)
         low, high, is_discrete = given.low, given.high, isinstance(dist, stats.rv_discrete)
         if not is_discrete:
-            is_inside = _run(
+            is_inside = run(
                 dist._support_mask if is_density else dist._open_support_mask, z, *given.shapes
             )
         elif is_density:
             is_inside = (z >= low) & (z <= high) & np.isfinite(z)
             if not hasattr(dist, "xk"):
-                is_inside = is_inside & _run(dist._nonzero, z, *given.shapes)
+                is_inside = is_inside & run(dist._nonzero, z, *given.shapes)
         else:
             is_inside = (z >= low) & (z < high) & np.isfinite(z)
         is_whole_line = is_density and not is_discrete and given.is_unbounded()
@@ -173,10 +108,8 @@ def _by_inversion(dist: Any, method: str, x: Any, q: Any, shapes: Sequence[Any])
         x = value = np.copy(x)
     # Each of Newton's steps doubles the number of orders that are right: these give seven.
     for _ in range(3 if any(map(carries_gradient, (q, *shapes))) else 0):
-        error = (
-            _run(dist._cdf, x, *shapes) - q if method == "ppf" else q - _run(dist._sf, x, *shapes)
-        )
-        x = call(DIFFERENTIATED_AS, value, x - error / _run(dist._pdf, x, *shapes))
+        error = run(dist._cdf, x, *shapes) - q if method == "ppf" else q - run(dist._sf, x, *shapes)
+        x = call(DIFFERENTIATED_AS, value, x - error / run(dist._pdf, x, *shapes))
     return x
 
 
@@ -184,12 +117,8 @@ def _lacks_a_rule(result: Any, since: int) -> bool:
     if not isinstance(result, ArrayNode):
         return False
     nodes = ancestors([result.node], lambda node: node.serial > since and node.active)
-    return any(
-        n.inputs
-        and n.active
-        and not (n.operator.rules or n.operator.own_rules or n.operator.joint_rule)
-        for n in nodes
-    )
+    operators = [node.operator for node in nodes if node.inputs and node.active]
+    return not all(op.own_rules or op.rules or op.joint_rule for op in operators)
 
 
 def _quantile(method: str) -> Callable[..., Any]:
@@ -211,31 +140,20 @@ def _quantile(method: str) -> Callable[..., Any]:
     return evaluate
 
 
-_POSITIVE = arr(3, domain="above_one")
-for _method in LIMITS:
-    if hasattr(stats.rv_continuous, _method):
-        _samples = [
-            sample(
-                stats.gamma,
-                arr(2, 3, domain="above_one"),
-                _POSITIVE,
-                arr(domain="unit"),
-                scale=_POSITIVE,
-            )
-        ]
-        implements(getattr(stats.rv_continuous, _method), arrays=0, samples=_samples)(
-            _evaluator(_method)
-        )
-    if hasattr(stats.rv_discrete, _method):
-        _samples = [sample(stats.nbinom, np.arange(3), _POSITIVE, arr(2, 1, domain="probability"))]
-        implements(getattr(stats.rv_discrete, _method), arrays=0, samples=_samples)(
-            _evaluator(_method)
-        )
-for _method in "ppf", "isf":
-    _samples = [sample(stats.gamma, arr(2, 1, domain="probability"), _POSITIVE, scale=_POSITIVE)]
-    implements(getattr(stats.rv_continuous, _method), arrays=0, samples=_samples)(
-        _quantile(_method)
+def _declare(kind: type, method: str, replacement: Any, *args: Any, **kwargs: Any) -> None:
+    if hasattr(kind, method):
+        implements(getattr(kind, method), arrays=0, samples=[sample(*args, **kwargs)])(replacement)
+
+
+_POSITIVE, _LEVELS = arr(3, domain="above_one"), arr(2, 1, domain="probability")
+_GAMMA = stats.gamma, arr(2, 3, domain="above_one"), _POSITIVE, arr(domain="unit"), _POSITIVE
+for _name in LIMITS:
+    _declare(stats.rv_continuous, _name, _evaluator(_name), *_GAMMA)
+    _declare(
+        stats.rv_discrete, _name, _evaluator(_name), stats.nbinom, [0, 1, 2], _POSITIVE, _LEVELS
     )
+for _name in "ppf", "isf":
+    _declare(stats.rv_continuous, _name, _quantile(_name), stats.gamma, _LEVELS, _POSITIVE, scale=2)
 
 
 @implements(
@@ -249,49 +167,3 @@ def _searched_quantile(dist: Any, q: Any, *shapes: Any) -> Any:
     search = np.vectorize(dist._ppf_single, "d")
     found = through_numpy(search, (q, *arrays), {}, fixed_shape=True)
     return _by_inversion(dist, "ppf", found, q, arrays)
-
-
-@implements(
-    stats._continuous_distns._log_gauss_mass,
-    arrays=2,
-    samples=[sample([-9.0, -1.0, 0.5], arr(3, domain="above_one"))],
-)
-def _log_gauss_mass(a: Any, b: Any) -> Any:
-    """Return log(ndtr(b) - ndtr(a)). SciPy's goes through masks and complex numbers."""
-    low, high = np.where(a > 0, -b, a), np.where(a > 0, -a, b)
-    top = sp.log_ndtr(high)
-    in_tail = top + np.log(-np.expm1(sp.log_ndtr(low) - top))
-    return np.real(np.where(high <= 0, in_tail, np.log1p(-sp.ndtr(low) - sp.ndtr(-high))))
-
-
-def _select(cond: Any, arrays: Sequence[Any], first: Any, second: Any, fill: Any) -> Any:
-    """Evaluate both sides of a choice, as SciPy does for other lazy arrays, in place of masks.
-
-    The arguments are not broadcast, so what depends only on a shape is computed once.
-    """
-    shape = np.broadcast_shapes(*map(np.shape, [cond, *arrays]))
-    is_open = isinstance(cond, ArrayNode)
-    with np.errstate(all="ignore"):
-        if second is not None:
-            fill = _run(second, *arrays) if is_open or not np.all(cond) else 0.0
-        chosen = _run(first, *arrays) if is_open or np.any(cond) else 0.0
-    return np.where(np.broadcast_to(cond, shape), chosen, fill)
-
-
-def _apply_where(
-    cond: Any, args: Any, f1: Any, f2: Any = None, /, *, fill_value: Any = None, xp: Any = None
-) -> Any:
-    return _select(cond, args if isinstance(args, tuple) else [args], f1, f2, fill_value)
-
-
-def _lazywhere(cond: Any, arrays: Any, f: Any, fillvalue: Any = None, f2: Any = None) -> Any:
-    return _select(cond, arrays, f, f2, fillvalue)
-
-
-_OWN: Any = stats._continuous_distns
-if hasattr(_OWN, "_lazywhere"):  # before SciPy 1.16
-    _samples = [sample(MASK, (arr(3, 4),), np.sin, f2=np.cos)]
-    implements(_OWN._lazywhere, arrays=0, samples=_samples)(_lazywhere)
-else:
-    _samples = [sample(MASK, (arr(3, 4),), np.sin, np.cos)]
-    implements(_OWN.xpx.apply_where, arrays=0, samples=_samples)(_apply_where)
