@@ -241,15 +241,15 @@ def test_one_native_plan_serves_any_data(f):
 
 def test_jit_notices_a_change_to_a_spline():
     curve = si.make_interp_spline(KNOTS, X[:6])
-    surface = si.RectBivariateSpline(KNOTS, OTHER, TABLE)
+    surface, line = si.RectBivariateSpline(KNOTS, OTHER, TABLE), si.interp1d(KNOTS, X[:6])
 
     def f(x):
-        return curve(x) + surface.ev(x, x)
+        return curve(x) + surface.ev(x, x) + line(x)
 
     step = la.jit(f)
-    for coefficients in curve.c, surface.tck[2], curve.c:
+    for coefficients in curve.c, surface.tck[2], line.x, curve.c:
         assert step(1.3) == pytest.approx(f(1.3))
-        coefficients *= 2
+        coefficients *= 0.9
 
 
 def test_lookups_check_their_range_on_every_replay():

@@ -10,6 +10,7 @@ import numpy as np
 
 from lazyad.dispatch.replacements import replaces
 from lazyad.frontend import live, rewritten
+from lazyad.frontend.session import session
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.nodes import leaf
 from lazyad.graph.state import local
@@ -73,7 +74,12 @@ def is_compiling() -> bool:
 
 
 def stored(owner: Any, name: str) -> Any:
-    """Return an attribute as it is kept, since SciPy's properties would convert a node."""
+    """Return an attribute as it is kept, since SciPy's properties would convert a node.
+
+    The owner is shown to jit's watch, which passes over the arguments that can be called.
+    """
+    for watch in session.watches:
+        watch.expose([owner])
     return getattr(owner, "_" + name) if hasattr(owner, "_" + name) else getattr(owner, name)
 
 

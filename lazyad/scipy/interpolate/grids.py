@@ -128,7 +128,7 @@ _EVALUATE_SURFACE = interpolate.BivariateSpline.__call__
 def evaluate_surface(
     spline: Any, x: Any, y: Any, dx: int = 0, dy: int = 0, grid: bool = True
 ) -> Any:
-    if not varies(x, y, *spline.tck):
+    if not varies(x, y, *stored(spline, "tck")):
         return _EVALUATE_SURFACE(spline, x, y, dx, dy, grid)
     (tx, ty, c), (kx, ky), x, y = (
         map(operand, spline.tck[:3]),

@@ -13,7 +13,7 @@ from lazyad.dispatch.replacements import replaces
 from lazyad.frontend import rewritten, routed, store
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.markers import checked
-from lazyad.scipy.cores import core, on_nodes, operand, picked, varies
+from lazyad.scipy.cores import core, on_nodes, operand, picked, stored, varies
 from lazyad.scipy.splines import interval_of
 
 
@@ -67,7 +67,7 @@ def integrate(c: Any, breaks: Any, a: Any, b: Any, extrapolate: bool, out: Any) 
 @replaces(interpolate.interp1d._evaluate)
 def look_up(table: Any, x: Any) -> Any:
     """SciPy's own reads the points in Python, so it would retrace, and not run in a region."""
-    if table._extrapolate or not varies(x, *vars(table).values()):
+    if stored(table, "extrapolate") or not varies(x, *vars(table).values()):
         return rewritten(interpolate.interp1d._evaluate)(table, x)
     x = operand(x)
     values, outside = routed(table._call)(table, x), (x < table.x[0], x > table.x[-1])

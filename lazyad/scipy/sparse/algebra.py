@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lazyad.graph.handles import ArrayNode
+from lazyad.ops.arithmetic import cast
 from lazyad.scipy.cores import summed_at
 from lazyad.scipy.sparse.products import coordinates, product, with_data
 from lazyad.scipy.sparse.storage import INCREMENTAL, Storage, Zeros, ones_like
@@ -31,15 +32,21 @@ def _distinct(structure: Any) -> Any:
     return structure
 
 
-def add(a: Matrix, b: Matrix) -> Matrix:
+def add(a: Matrix, b: Matrix, *, subtracts: bool = False) -> Matrix:
     (left, *first), (right, *second) = _support(a), _support(b)
-    structure = _distinct(left + right)
+    if subtracts:  # which SciPy may give another format than a sum
+        structure = _distinct(left.astype(np.float32) - right.astype(np.float32) * -1)
+        second[2] = -cast(second[2], np.result_type(a.dtype, b.dtype))
+    else:
+        structure = _distinct(left + right)
     rows, columns, terms = map(np.concatenate, zip(first, second, strict=True))
     return a.summed(structure, rows, columns, terms, _zeros_of(structure))
 
 
 def _zeros_of(structure: Any) -> Zeros:
-    return {"dia": Zeros.STORED, "bsr": Zeros.SOME_DROPPED}.get(structure.format, Zeros.DROPPED)
+    if structure.format in ("bsr", "dok"):
+        return Zeros.SOME_DROPPED
+    return Zeros.STORED if structure.format == "dia" else Zeros.DROPPED
 
 
 def filled(like: Matrix, structure: Any, values_at: Any, zeros: Zeros) -> Matrix:

@@ -79,9 +79,7 @@ class Matrix(Storage):
     def as_scipy(self) -> Any:
         """Return SciPy's own matrix, with the values read."""
         if self.format in INCREMENTAL:
-            entries = self.asformat("coo")
-            entries.zeros = Zeros.DROPPED
-            return entries.as_scipy().asformat(self.format)
+            return self.asformat("coo").as_scipy().asformat(self.format)
         matrix = with_data(self.structure, plain(self.values))
         if self.zeros is Zeros.DROPPED and not matrix.data.all():
             matrix = matrix.copy()
@@ -122,8 +120,12 @@ class Matrix(Storage):
 
     def __getitem__(self, index: Any) -> Any:
         index = constants(index)
-        source = self if self.format in INCREMENTAL else self.without_duplicates()
-        return source.rearranged(lambda numbers: numbers[index])
+        part = self.rearranged(lambda numbers: numbers[index])
+        if type(part) is Matrix and self.format in INCREMENTAL and self.zeros is Zeros.STORED:
+            part.zeros = Zeros.SOME_DROPPED
+        if type(part) is Matrix or (merged := self.without_duplicates()) is self:
+            return part
+        return merged[index]  # single elements are the sums of their duplicates
 
     def __iter__(self) -> Any:
         source = self if self.format in ("csr", *INCREMENTAL) else self.asformat("csr")
@@ -141,24 +143,25 @@ class Matrix(Storage):
 
     T = property(lambda self: self._moved("transpose"))
 
-    def _write(self, change: Callable[[Any, Any], None], value: Any) -> None:
+    def _write(self, change: Callable[[Any, Any], None], value: Any, drops_zeros: bool) -> None:
         """Let SciPy store the numbers of new values, and then follow it."""
         if self.format in INCREMENTAL:
             pool, numbers = self._values, self.structure
         else:
-            self.become(self.without_duplicates())
+            self.become(self if self.format == "coo" else self.without_duplicates())
             pool = Pool(self.dtype)
             numbers = self.numbered(pool).copy()
         if type(value) is Matrix or sparse.issparse(value):
             new = matrix_of(value).without_duplicates().numbered(pool)
         else:
-            add = pool.add_nonzero if self.format in INCREMENTAL else pool.add
+            add = pool.add_nonzero if drops_zeros else pool.add
             new = add(operand(as_plain_shape(value)))[()]
         change(numbers, new)
         if self.format in INCREMENTAL:
+            self.zeros = self.zeros if self.zeros is Zeros.DROPPED else Zeros.SOME_DROPPED
             return
         before = counting(1, self._values.shape)
-        zeros = self.zeros.after_change()
+        zeros = Zeros.SOME_DROPPED if drops_zeros else self.zeros.after_change()
         if numbers.data.shape == before.shape:
             changed = np.nonzero(numbers.data != before)
             store(self._values, changed, pool.take(numbers.data[changed]))
@@ -168,10 +171,13 @@ class Matrix(Storage):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         index = constants(index)
-        self._write(lambda numbers, new: numbers.__setitem__(index, new), value)
+        drops_zeros = self.format not in COMPRESSED
+        self._write(lambda numbers, new: numbers.__setitem__(index, new), value, drops_zeros)
 
     def setdiag(self, values: Any, k: int = 0) -> None:
-        self._write(lambda numbers, new: numbers.setdiag(new, k), values)
+        self._write(
+            lambda numbers, new: numbers.setdiag(new, k), values, self.format in INCREMENTAL
+        )
 
     def resize(self, *shape: Any) -> None:
         def resized(numbers: Any) -> Any:
@@ -285,10 +291,13 @@ class Matrix(Storage):
 
     @_binary
     def __sub__(self, other: Any) -> Any:
+        if isinstance(other, Matrix):
+            return algebra.add(self, other, subtracts=True)
         return self + -(other.astype(np.int8) if getattr(other, "dtype", None) == "?" else other)
 
+    @_binary
     def __rsub__(self, other: Any) -> Any:
-        return (-self).__add__(other)
+        return other - self if isinstance(other, Matrix) else -self + other
 
     def _updated(self, name: str, other: Any) -> Any:
         """Only lil adds in place. For the other formats Python makes a new matrix."""

@@ -140,7 +140,9 @@ class Storage:
     def of_scipy(cls, matrix: Any) -> Self:
         """Wrap one of SciPy's matrices, and share its arrays."""
         if matrix.format in INCREMENTAL:
-            return cls.of_scipy(matrix.tocoo()).asformat(matrix.format)
+            entries = cls.of_scipy(matrix.tocoo())
+            entries.zeros = Zeros.DROPPED if entries.values.all() else Zeros.STORED
+            return entries.asformat(matrix.format)
         storage = cls(with_data(matrix, np.ones(matrix.data.shape, bool)), matrix.data)
         storage._original = matrix
         return storage
@@ -152,7 +154,7 @@ class Storage:
             return cls(ones_like(numbers), pool.take(numbers.data), zeros)
         entries, own = numbers.tocoo(), Pool(pool.dtype)
         entries.data = own.add(pool.take(entries.data))
-        return cls(entries.asformat(numbers.format), own, Zeros.DROPPED)
+        return cls(entries.asformat(numbers.format), own, zeros)
 
     @classmethod
     def summed(cls, structure: Any, rows: Any, columns: Any, terms: Any, zeros: Zeros) -> Self:
@@ -192,10 +194,14 @@ class Storage:
             zeros = Zeros.DROPPED
         if len(formats) > 1 and moved.format in ("dia", "bsr"):
             zeros = zeros.after_change()
-        if not formats & {*INCREMENTAL} and _is_same_memory(moved.data, numbers.data):
-            structure = ones_like(moved)
-            return type(self)(structure, self._values, zeros)
-        return self.gathered(moved, pool, zeros)
+        if formats & {*INCREMENTAL} or not _is_same_memory(moved.data, numbers.data):
+            return self.gathered(moved, pool, zeros)
+        shared = self._values
+        if formats == {"bsr"} and moved.data.strides != numbers.data.strides:
+            shared = shared.transpose(0, 2, 1)
+        elif moved.data.shape != shared.shape:
+            shared = shared.reshape(moved.data.shape)
+        return type(self)(ones_like(moved), shared, zeros)
 
     def dense(self, array: Any) -> Any:
         """Return a dense result in the class that SciPy gives it."""
@@ -252,4 +258,4 @@ class Storage:
 
 
 def _is_same_memory(a: Any, b: Any) -> bool:
-    return bool(a.__array_interface__ == b.__array_interface__)
+    return bool(a.size == b.size and np.may_share_memory(a, b))
