@@ -10,6 +10,7 @@ from itertools import compress
 from typing import Any
 
 from lazyad.graph.gradients import Structured, fit
+from lazyad.graph.nodes import outline_of
 from lazyad.graph.subgraphs import as_node, strongly_typed
 from lazyad.graph.sweep import input_gradients
 from lazyad.ops.control.blocks import Block, Op, Var, free_in, loop_body, zeros
@@ -110,7 +111,7 @@ def pull_call(op: Op, adjoints: Adjoints) -> None:
         rest, results = iter(arrays), []
         seeds = tuple(grad and next(rest) for grad in grads)
         output, values = operands_of(op, list(rest))
-        node = op.as_node(map(as_node, values))
+        node = outline_of(op.recipe, map(as_node, values))
         grad = seeds if type(output) is tuple else seeds[0]
         parts = input_gradients(node, wanted, grad, output, values)
         for var, parent, part in compress(zip(op.inputs, node.inputs, parts), wanted):

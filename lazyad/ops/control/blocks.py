@@ -121,13 +121,6 @@ class Op:
         output.op = self
         return output
 
-    def as_node(self, inputs: Iterable[Node]) -> Node:
-        """Return a node of this call, for the rules that look at one."""
-        node = empty_leaf(self.recipe.shape, self.recipe.dtype, None)
-        node.operator, node.params, node.inputs = self.operator, self.params, tuple(inputs)
-        node.location, node.device = self.recipe.location, self.recipe.device
-        return node
-
 
 def _recipe(operator: Operator, params: Mapping[str, Any], form: Form = STEP) -> Recipe:
     return Recipe(operator, params, form.shape, form.dtype, None, form.device)

@@ -43,14 +43,27 @@ def _can_raise(*subgraphs: Subgraph) -> bool:
     return any(call.recipe.operator.can_raise for graph in subgraphs for call in graph.calls)
 
 
+def _freshly_written(body: Subgraph) -> set[int]:
+    """Return the carried arrays that a step leaves in memory which nothing else refers to."""
+    first = len(body.parameters) + len(body.literals)
+    written = {k for k, call in enumerate(body.calls, first) if call.recipe.operator.in_place}
+    for recipe, inputs, _ in body.calls:
+        is_element = recipe.operator.partial and recipe.shape == ()
+        if not is_element or ... in recipe.params["index"]:
+            written.difference_update(inputs)
+    return {k for k, end in enumerate(body.outputs) if end in written and body.outputs.count(end) == 1}
+
+
 def loop(
     steps: Any, *arrays: Any, body: Subgraph, bound: int, location: Location | None = None
 ) -> tuple[Any, ...]:
     """`bound` is known without the data: `steps` never exceeds it. It may be UNBOUNDED."""
     count = len(body.results) - 1
     carried, invariant, taken = list(arrays[:count]), arrays[count:], 0
+    fresh = _freshly_written(body)
     while taken < steps:
-        goes_on, *carried = body.run(np.int64(taken), *carried, *invariant)
+        owned = fresh if taken else ()
+        goes_on, *carried = body.run(np.int64(taken), *carried, *invariant, owned=owned)
         taken += 1
         if not goes_on:
             break
