@@ -99,6 +99,34 @@ def test_a_step_on_elements_handles_no_whole_array(name):
         assert all(op.inputs[0].constant is None for op in calls if op.operator.in_place)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda b, k: at(at(b, k), k - 3).sum(),
+        lambda b, k: at(b.T, k)[1:3].sum(),
+        lambda b, k: at(b.transpose(2, 0, 1), k - 2, slice(1, 3), slice(2))[1, 0],
+        lambda b, k: at(b[1:, ::-2], k - 4, k, -1),
+        lambda b, k: at(b[:, ::-1][2:], slice(1, 3), slice(None, None, -4), k).sum(),
+        lambda b, k: at(b.reshape(-1), 7 * k - 9),
+        lambda b, k: at(b.reshape(9, -1).T, k, -k),
+    ],
+)
+def test_a_read_through_a_view_costs_only_what_it_reads(read):
+    def loss(control, x):
+        def step(k, b):
+            return np.True_, put(b, [k + 1, 2, 1], np.sin(read(b, k)) + b[0, 0, 0])
+
+        return np.sum(control.loop(4, step, [x], 4)[1] ** 2)
+
+    x = np.random.default_rng(0).normal(size=(8, 9, 5))
+    assert_allclose(
+        la.grad(lambda x: loss(Regions, x))(x), la.grad(lambda x: loss(WrittenOut, x))(x)
+    )
+    _, backward = expanded(lambda x: loss(Regions, x), x)
+    (loop,) = [op for op in backward.ops if op.blocks]
+    assert all(op.outputs[0].size <= 18 or op.operator.in_place for op in loop.blocks[0].ops)
+
+
 def _second_gradient(f, p, v):
     return la.grad(lambda p: np.sum(np.sin(la.grad(f)(p)) * v))(p)
 
@@ -144,26 +172,36 @@ def test_any_length_fits_any_budget(steps, bound, nbytes):
     assert stored_bytes(lambda x: iterated(Regions, x, steps, bound), x) <= max(nbytes, 110) + 1
 
 
-def test_checkpoints_recompute_little():
-    """With 8 slots, 4 passes reverse C(12, 4) = 495 steps. Starting over would take 250."""
-    calls = []
+def counted_sines(steps):
+    """Return a loss that takes the sine so often, the list of those calls, and its slope at 1."""
+    calls, y, slope = [], 1.0, 1.0
 
-    def counted(y):
+    def sine(y):
         calls.append(y)
         return np.sin(y)
 
-    la.gradient.register(counted)(lambda g, output, y: (g * np.cos(y),))
-    la.Method(counted).infer = lambda y: (y.shape, y.dtype)
-    budget.set_memory_budget(16 * 10)
+    la.gradient.register(sine)(lambda g, output, y: (g * np.cos(y),))
+    la.Method(sine).infer = lambda y: (y.shape, y.dtype)
+    for _ in range(steps):
+        y, slope = np.sin(y), slope * np.cos(y)
+    return lambda x: repeat(steps, lambda _, y: [la.register(sine, y)], x)[0], calls, slope
 
-    def loss(x):
-        return repeat(495, lambda _, y: [la.register(counted, y)], x)[0]
 
-    y, expected = 1.0, 1.0
-    for _ in range(495):
-        y, expected = np.sin(y), expected * np.cos(y)
+def test_checkpoints_recompute_little():
+    """Starting over for each segment would take about 50 passes."""
+    loss, calls, expected = counted_sines(495)
+    budget.set_memory_budget(160)
     assert_allclose(la.grad(loss)(np.float64(1)), expected, rtol=1e-12)
     assert 2 * 495 < len(calls) < 8 * 495
+
+
+def test_under_jit_a_loop_runs_forward_once():
+    loss, calls, expected = counted_sines(20)
+    step = la.jit(la.value_and_grad(loss))
+    step(np.float64(2))
+    calls.clear()
+    assert_allclose(step(np.float64(1))[1], expected, rtol=1e-12)
+    assert len(calls) == 20
 
 
 def test_one_outer_step_may_exceed_the_budget():
@@ -269,3 +307,18 @@ def test_examples_that_go_the_same_way_share_one_loop():
     assert_allclose(la.vmap(decay, (0, None))(x, np.int64(3))[0], 2 * x**2)
     assert_allclose(la.vmap(decay)(x, steps)[0], [16, 0, 0.5])
     assert la.vmap(decay)(x[:0], steps[:0])[0].shape == (0,)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, la.jit])
+def test_on_a_gpu(cupy, wrap):
+    def loss(x):
+        def step(k, y, total):
+            y = either(y[1] > 0.2, lambda: np.sin(y * x), lambda: put(y, [1], total))
+            return y, total + y[0] ** 2 + y[1]
+
+        return repeat(6, step, x, ZERO)[1]
+
+    x = np.cos(np.arange(20.0))
+    expected = la.grad(loss)(x)
+    budget.set_memory_budget(1000)
+    assert_allclose(wrap(la.grad(loss))(cupy.asarray(x)).get(), expected, rtol=1e-10)

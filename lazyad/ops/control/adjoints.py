@@ -9,11 +9,14 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
+import numpy as np
+
 from lazyad.graph.gradients import Structured, fit
 from lazyad.graph.nodes import outline_of
 from lazyad.graph.subgraphs import as_node, strongly_typed
 from lazyad.graph.sweep import input_gradients
 from lazyad.ops.control.blocks import Block, Op, Var, free_in, loop_body, zeros
+from lazyad.ops.declare import UFUNCS
 from lazyad.ops.indexing import ADD_AT, GETITEM, SETITEM, Index, Scattered
 
 _Part = tuple[Var, list[Var], Index]
@@ -46,7 +49,7 @@ class Adjoints:
         if grad is None or not var.is_active:
             return
         if var in self.totals:
-            grad = self.block.compute(lambda a, b: a + b, self.totals[var], grad)
+            grad = self.block.add(UFUNCS[np.add], [self.totals[var], grad], var.form)
         self.totals[var] = grad
         for part in self._parts.pop(var, ()):
             self.add_at(var, *part)

@@ -191,8 +191,12 @@ class Block:
         def on_nodes(*arrays: Any) -> Sequence[Any]:
             return function(*map(_as_argument, arguments, arrays))
 
+        # A value of the host's would be uploaded, but nodes on two devices are refused.
+        device = next((var.form.device for var in arguments if var.form.device), None)
         with modes(scope=None, allowed=-1), np.errstate(all="ignore"):
-            graph, captured = staged(on_nodes, *(var.form for var in arguments))
+            graph, captured = staged(
+                on_nodes, *(var.form._replace(device=device) for var in arguments)
+            )
         given = [*map(self.strong, arguments)]
         given += [constant(cached_output(as_node(array))) for array in captured]
         return self.splice(graph, given, has_effects=has_effects)

@@ -23,7 +23,7 @@ from lazyad.ops.control.dependence import needed_for, value_edges
 from lazyad.ops.control.primitives import FLAG, STEP, UNBOUNDED, record_loop
 
 # A segment's tapes should stay in the cache, and be long enough to outweigh a snapshot.
-_SMALL_TAPE = 1 << 18
+_SMALL_TAPE, _CACHED_TAPE = 1 << 18, 8 << 20
 _SNAPSHOTS_PER_TAPE = 16
 _FEWEST_SLOTS, _MOST_SLOTS = 3, 1 << 14
 
@@ -50,6 +50,9 @@ class Schedule(NamedTuple):
         tape = max(_SMALL_TAPE, _SNAPSHOTS_PER_TAPE * state_bytes)
         if bound < UNBOUNDED:  # this leaves snapshots and tapes the same size, and their sum least
             tape = max(tape, isqrt(bound * step_bytes * state_bytes))
+            least = (bound * state_bytes * 5 // (budget * 4) + 1) * step_bytes  # for a slot each
+            if max(least, 8 * state_bytes) <= 2 * _CACHED_TAPE:
+                tape = min(tape, max(least, _CACHED_TAPE))
         length = min(max(min(tape, budget // 2) // step_bytes, 1), bound)
         slots = min(max((budget - length * step_bytes) // state_bytes, _FEWEST_SLOTS), _MOST_SLOTS)
         segments = _ceiling(bound, length)

@@ -9,7 +9,7 @@ BRANCH takes a bool, and the arrays that both of its `sides` take. It runs `side
 false, and `sides[1]` if it is true, and gives that side's results.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,9 @@ def _freshly_written(body: Subgraph) -> set[int]:
         is_element = recipe.operator.partial and recipe.shape == ()
         if not is_element or ... in recipe.params["index"]:
             written.difference_update(inputs)
-    return {k for k, end in enumerate(body.outputs) if end in written and body.outputs.count(end) == 1}
+    return {
+        k for k, end in enumerate(body.outputs) if end in written and body.outputs.count(end) == 1
+    }
 
 
 def loop(
@@ -98,6 +100,16 @@ UNFILLED = primitive(
 )
 
 
+def _on_one_device(forms: Iterable[Form]) -> list[Form]:
+    """Put the floating forms on the device of any, as a host's constant is when it meets one."""
+    forms = list(forms)
+    device = next((form.device for form in forms if form.device), None)
+    return [
+        form._replace(device=form.device or device) if form.dtype.kind in "fc" else form
+        for form in forms
+    ]
+
+
 def most_calls(graph: Subgraph) -> int:
     """Return a bound on the calls that one run of a subgraph makes."""
 
@@ -114,7 +126,7 @@ def record_loop(
 ) -> tuple[Any, ...]:
     """Record a loop whose body is `step(number, *carried) -> (goes_on, *carried)`."""
     first = list(map(strongly_typed, first))
-    body, captured = staged(step, STEP, *map(Form.of, first))
+    body, captured = staged(step, STEP, *_on_one_device(map(Form.of, first)))
     settings = {"body": body, "bound": int(steps) if bound is None else bound}
     steps = as_scalar(steps) if isinstance(steps, int) else strongly_typed(steps)
     return tuple(unpack(apply(LOOP, (steps, *first, *captured), settings)))

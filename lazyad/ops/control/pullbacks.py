@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyad.graph.cache import Recipe
 from lazyad.graph.collector import without_collection
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.native import native
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Operator, user_rules
-from lazyad.graph.record import apply, call, unpack
-from lazyad.graph.state import modes
-from lazyad.graph.subgraphs import Form, Subgraph, staged, strongly_typed
+from lazyad.graph.record import PICK, call, unpack
+from lazyad.graph.subgraphs import Call, Form, Subgraph, strongly_typed
 from lazyad.ops.control.adjoints import Adjoints
-from lazyad.ops.control.blocks import Block, Var, free_in
+from lazyad.ops.control.blocks import Block, Var, free_in, integer
 from lazyad.ops.control.budget import memory_budget
 from lazyad.ops.control.dependence import mark_active
-from lazyad.ops.control.primitives import BRANCH, FLAG, LOOP, STEP, most_calls
+from lazyad.ops.control.primitives import BRANCH, FLAG, LOOP, STEP
 from lazyad.ops.control.reverse import Reversal
 from lazyad.ops.control.simplifying import simplify
 from lazyad.ops.declare import primitive
@@ -32,8 +32,6 @@ from lazyad.ops.declare import primitive
 Flags = tuple[bool, ...]
 #: How many derivatives of subgraphs are remembered.
 CACHED = 128
-# NumPy runs this many calls in less time than it takes to compile them.
-_FEW_CALLS = 1000
 
 
 class Passes(NamedTuple):
@@ -106,8 +104,7 @@ def _gradients_alone(both: Passes) -> Subgraph:
 def pullback(*arrays: Any, graph: Subgraph, **settings: Any) -> tuple[Any, ...]:
     whole = _gradients_alone(passes(graph, **settings))
     with np.errstate(all="ignore"):  # a rule may meet 0/0 where its gradient is 0
-        is_short = most_calls(graph) < _FEW_CALLS
-        return tuple(whole.run(*arrays) if is_short else native.run(whole, *arrays))
+        return tuple(native.run_if_long(whole, *arrays))
 
 
 def _infer(*inputs: Node, graph: Subgraph, wanted: Flags, **settings: Any) -> tuple[Any, Any]:
@@ -141,17 +138,32 @@ def gradients(
     return scattered(unpack(call(PULLBACK, *arguments, *arrays, **settings)), flags)
 
 
+def one_call(
+    operator: Operator, settings: Mapping[str, Any], inputs: Sequence[Var], results: Sequence[Form]
+) -> Subgraph:
+    """Return the subgraph that is one call. A constant among its inputs is a parameter too."""
+    first, count = len(inputs), len(results)
+    literals = [var.constant for var in inputs if var.constant is not None]
+    fixed = iter(range(first, first := first + len(literals)))
+    given = tuple(k if var.constant is None else next(fixed) for k, var in enumerate(inputs))
+    device = next((var.form.device for var in inputs if var.form.device), None)
+    shapes, dtypes = [form.shape for form in results], [form.dtype for form in results]
+    calls = [Call(Recipe(operator, settings, shapes, dtypes, None, device), given, False)]
+    for k, pair in enumerate(zip(shapes, dtypes)):
+        calls.append(Call(Recipe(PICK, {"position": k}, *pair, None, device), (first,), False))
+    outputs, results = range(first + 1, first + 1 + count), [Form(*x[:2], device) for x in results]
+    return Subgraph([var.form for var in inputs], literals, calls, outputs, results)
+
+
 @lru_cache(maxsize=CACHED)
-def _one_call(operator: Operator, first: Form | int, *settings: tuple[str, Any]) -> Subgraph:
+def _region_call(operator: Operator, first: Form | int, *settings: tuple[str, Any]) -> Subgraph:
     params = dict(settings)
-    rest = params["body"].parameters[1:] if operator is LOOP else params["sides"][0].parameters
-
-    def region(head: Any, *arrays: Any) -> Any:
-        head = head if isinstance(first, Form) else np.int64(first)
-        return unpack(apply(operator, (head, *arrays), params))
-
-    with modes(scope=None, allowed=-1):
-        return staged(region, first if isinstance(first, Form) else STEP, *rest)[0]
+    head = Var(first) if isinstance(first, Form) else integer(first)
+    if operator is LOOP:
+        rest, results = params["body"].parameters[1:], [STEP, *params["body"].results[1:]]
+    else:
+        rest, results = params["sides"][0].parameters, params["sides"][0].results
+    return one_call(operator, params, [head, *map(Var, rest)], results)
 
 
 def region_graph(operator: Operator, head: Any, settings: Mapping[str, Any]) -> Subgraph:
@@ -162,7 +174,7 @@ def region_graph(operator: Operator, head: Any, settings: Mapping[str, Any]) -> 
         head = None if head.node.sources or head.node.device else head.node.output
     if operator is LOOP and head is not None and head == settings["bound"]:
         first = int(head)  # the compiler does more with a number of steps that it knows
-    return _one_call(operator, first, *settings.items())
+    return _region_call(operator, first, *settings.items())
 
 
 def shared_passes(order: Iterable[Node]) -> dict[Node, Node]:
@@ -189,4 +201,4 @@ def shared_passes(order: Iterable[Node]) -> dict[Node, Node]:
 def _is_graph_of(graph: Subgraph, region: Node) -> bool:
     heads = [Form.of(region.inputs[0]), *([region.params["bound"]] * (region.operator is LOOP))]
     settings = region.params.items()
-    return any(graph == _one_call(region.operator, head, *settings) for head in heads)
+    return any(graph == _region_call(region.operator, head, *settings) for head in heads)

@@ -194,7 +194,9 @@ class Reversal:
     ) -> tuple[list[Op], int]:
         """Append a region's reverse. Return the ops to run in its place, and their memory."""
         inner = list(walk([region]))[1:]
-        reruns = {op for op in inner if op.bound >= UNBOUNDED}
+        # A loop that may end early tends to end long before a generous bound.
+        reruns = {op for op in inner if op.bound > _MANY_STEPS and not op.is_counted}
+        reruns |= {op for op in inner if op.bound >= UNBOUNDED}
         while True:
             nest = _Nest(self, region, adjoints, reruns, budget // 2)
             room = max(budget - nest.rerun_bytes, budget // 2)

@@ -12,17 +12,17 @@ from typing import Any
 
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.operators import Operator
-from lazyad.graph.record import apply, unpack
-from lazyad.graph.state import modes
-from lazyad.graph.subgraphs import Form, Subgraph, staged, strongly_typed
+from lazyad.graph.subgraphs import Subgraph, strongly_typed
 from lazyad.ops.batching import Operand
 from lazyad.ops.control.batches import mapped, vectorised
+from lazyad.ops.control.blocks import Var
 from lazyad.ops.control.forward import with_tangents
 from lazyad.ops.control.primitives import BRANCH, LOOP
 from lazyad.ops.control.pullbacks import (
     PULLBACK,
     Flags,
     gradients,
+    one_call,
     present,
     region_graph,
     scattered,
@@ -116,9 +116,8 @@ def _pullback_batches(
         arguments = [x.full(size) if flag else x.array for x, flag in zip(operands, flags)]
         seeds = scattered((x.full(size) for x in operands[count:]), seeded)
         return tuple(compress(gradients(batch, wanted, arguments, seeds), wanted))
-    forms: list[Form] = [*graph.parameters, *compress(graph.results, seeded)]
-    with modes(scope=None, allowed=-1):
-        one, _ = staged(lambda *nodes: unpack(apply(PULLBACK, nodes, settings)), *forms)
+    inputs = list(map(Var, (*graph.parameters, *compress(graph.results, seeded))))
+    one = one_call(PULLBACK, settings, inputs, list(compress(graph.parameters, wanted)))
     return tuple(_called(mapped(one, tuple(is_batched), size), *arrays))
 
 

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from lazyad.graph.subgraphs import AS_NUMBER, AS_SCALAR
-from lazyad.ops.control.blocks import Block, Op, Var
+from lazyad.ops.control.blocks import Block, Op, Var, copy_of
 from lazyad.ops.control.dependence import (
     drop_dead,
     effects_in,
@@ -19,7 +19,8 @@ from lazyad.ops.control.dependence import (
     needed_for,
     value_edges,
 )
-from lazyad.ops.indexing import ARRAY, GETITEM
+from lazyad.ops.control.subscripts import read_from_base
+from lazyad.ops.indexing import GETITEM
 
 # Their settings are plain data, and their rules keep a zero gradient zero even against NaN. So it
 # does no harm to run one whose branch is never taken.
@@ -54,15 +55,18 @@ class _Pass:
         self.depths.update(dict.fromkeys(block.parameters, len(self.levels)))
         self.levels.append(level := _Level([], {}, is_loop))
         for op in block.ops:
-            op.inputs = list(map(self.current, op.inputs))
-            if op.blocks:
-                self._region(op)
-            elif (same := self._same_as(op)) is not None:
-                self.renamed[op.outputs[0]] = same
-            else:
-                self._call(op)
+            self._op(op)
         block.ops, block.results = level.ops, list(map(self.current, block.results))
         self.levels.pop()
+
+    def _op(self, op: Op) -> None:
+        op.inputs = list(map(self.current, op.inputs))
+        if op.blocks:
+            self._region(op)
+        elif (same := self._same_as(op)) is not None:
+            self.renamed[op.outputs[0]] = same
+        else:
+            self._call(op)
 
     def _place(self, op: Op, depth: int) -> None:
         self.levels[depth].ops.append(op)
@@ -100,8 +104,8 @@ class _Pass:
         depth = len(self.levels) - 1
         if op.operator.family not in _PLAIN or len(op.outputs) != 1:
             return self._place(op, depth)
-        if self.hoists:
-            self._join_subscripts(op)
+        if self.hoists and op.operator is GETITEM and self._skips_view(op):
+            return None
         key = op.operator, repr(op.params), op.stops_gradient, *map(_identity, op.inputs)
         for level in self.levels:
             if (same := level.known.get(key)) is not None and same.op is not None:
@@ -119,20 +123,22 @@ class _Pass:
         deepest = max((self.depths.get(var, 0) for var in inputs), default=0)
         return next((k for k in range(deepest, depth) if self.levels[k + 1].is_loop), depth)
 
-    def _join_subscripts(self, op: Op) -> None:
-        """Read `x[i][j]` as `x[i, j]`, whose adjoint costs an element and not a row."""
-        row = op.inputs[0]
-        first = row.op
-        if op.operator is not GETITEM or first is None or first.operator is not GETITEM:
-            return
-        (array, *before), depth = first.inputs, self.depths[row]
-        is_row = all(item is ARRAY or type(item) is int for item in first.params["index"])
-        is_basic = not any(var.form.shape for var in (*before, *op.inputs[1:]))
-        is_invariant = self._outside_loops([array], depth) < depth
-        if is_row and is_basic and is_invariant and row.size > SMALL and not first.stops_gradient:
-            index = *first.params["index"], *op.params["index"]
-            op.recipe = op.recipe._replace(params={"index": index})
-            op.inputs = [array, *before, *op.inputs[1:]]
+    def _skips_view(self, op: Op) -> bool:
+        """Replace a read of a small part of a large view that a loop takes at each step."""
+        view, direct = op.inputs[0], Block()
+        if view.size <= max(SMALL, 4 * op.outputs[0].size):
+            return False
+        if not any(level.is_loop for level in self.levels[: self.depths.get(view, 0) + 1]):
+            return False
+        if (same := read_from_base(op, direct)) is None:
+            return False
+        if op.is_effect:  # it stays for its errors alone
+            self._place(copy_of(op, {}, has_effects=True), len(self.levels) - 1)
+        for new in direct.ops:
+            new.is_effect = new.operator is GETITEM and len(new.inputs) > 1  # so it is not hoisted
+            self._op(new)
+        self.renamed[op.outputs[0]] = same
+        return True
 
 
 def _identity(var: Var) -> Hashable:
