@@ -379,3 +379,11 @@ def test_random_nests(seed):
         expected = random_regions.program(block, random_regions.PLAIN, kept)(*state)
         for name, found, wanted in zip(kept, run(*state), expected, strict=True):
             np.testing.assert_allclose(found, wanted, 1e-6, 1e-6, err_msg=f"{name} of {block}")
+
+
+def test_the_listings_show_a_loop(monkeypatch, capsys):
+    monkeypatch.setenv("LAZYAD_SHOW", "tensors,steps,code")
+    function, arrays = simulation("basin", 0.01)
+    compiled(function, *arrays)
+    shown = capsys.readouterr().err
+    assert all(part in shown for part in (" = parameter()", "while b", "swap b", "define i32"))

@@ -1,4 +1,4 @@
-"""From a graph to a plan that replays it natively.
+"""From a graph to a plan that replays it natively. docs/compiler.md follows a function through it.
 
-lowering -> tensors -> placement -> assignments -> fusion -> tiling -> kernels -> cpu or cuda
+lowering/ makes the tensors of ir/, passes/ turn those into steps, and cpu/ or cuda/ prints them.
 """

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyad.compiler import listing
 from lazyad.compiler.ir.buffers import FIRST_ARGUMENT
 from lazyad.compiler.ir.tensors import Program, Tensor, unreshaped
 from lazyad.compiler.lowering.calls import Input
@@ -36,10 +37,12 @@ def scheduled(
     program = Program(target)
     results = _with_own_buffers(program, lower(program, inputs, outputs, order))
     place(program, results)
+    listing.show("tensors", listing.tensors(program.block))
     steps = write_out(program.block, results, FIRST_ARGUMENT + len(inputs), target)
     steps = fuse(steps, mixes_reductions=target.mixes_reductions)
     if target.threads:
         steps = tile(steps, target.threads)
+    listing.show("steps", listing.steps(steps))
     arena, scratch, constants = plan_memory(steps)
     summary = summarised(steps, order, arena + target.threads * scratch, constants.nbytes)
     return Scheduled(steps, arena, scratch, constants, summary)

@@ -19,6 +19,7 @@ from lazyad.compiler.cpu.templates import Template, specialised
 from lazyad.compiler.ir.buffers import ARENA, pointer_word
 from lazyad.compiler.ir.kernels import Kernel
 from lazyad.compiler.ir.steps import Control, ForeignCall, Swap, flattened
+from lazyad.compiler.listing import show
 from lazyad.compiler.lowering.calls import PythonCall
 from lazyad.compiler.passes.outlining import Call, Catalogue
 from lazyad.compiler.pipeline import Scheduled
@@ -84,6 +85,7 @@ def _compile(wanted: Sequence[Kernel | int]) -> dict[Kernel | int, _Compiled]:
         for k, what in enumerate(missing)
     ]
     if missing:
+        show("code", texts)
         code = Code("\n".join([*declarations, *texts]))
         for k, what in enumerate(missing):
             found[what] = _compiled[what] = _Compiled(code, f"k{k}")
@@ -140,6 +142,7 @@ class _Table:
     def _function(self, uses: Sequence[Template]) -> tuple[int, list[int]]:
         """Return the address of a template's function, and the parameters that are its words."""
         text, varying = specialised(uses)
+        show("code", [text])
         compiled = _compiled.get(text) or _Compiled(Code(text, has_control_flow=True), "region")
         _compiled[text] = compiled
         self.referenced.append(compiled)

@@ -11,6 +11,7 @@ from lazyad.compiler.cuda.schedule import Schedule, finishing, schedule
 from lazyad.compiler.ir.buffers import BLOCK_BITS, SCRATCH, pointer_word
 from lazyad.compiler.ir.kernels import Kernel
 from lazyad.compiler.ir.steps import Control, ForeignCall, flattened
+from lazyad.compiler.listing import show
 from lazyad.compiler.lowering.calls import PythonCall
 from lazyad.compiler.passes.memory import ALIGNMENT
 from lazyad.compiler.passes.outlining import Call, Catalogue
@@ -61,6 +62,7 @@ class Linked:
         self.segments = [part for part in flattened(self.parts) if isinstance(part, Segment)]
         texts = [printed.text for _, printed in self._printed.values()]
         self.source = "\n".join([PRELUDE, ADDRESSING, _BIND, *texts])
+        show("code", texts)
         self.kernel_count = len(texts)
 
     def _parts(self, items: Sequence[Any]) -> list[Any]:
