@@ -408,6 +408,22 @@ def test_what_would_lose_a_gradient_is_refused(f):
         la.grad(f)(X)
 
 
+def test_parameters_stored_in_the_array_that_they_came_from():
+    def gradient(size):
+        held = np.ones(size)
+
+        def loss(x):
+            total = np.sum(x**2)
+            held[:] = 3 * x
+            return total + held[0]
+
+        return la.grad(loss)(held)
+
+    assert gradient(3).tolist() == [5, 2, 2]
+    with pytest.raises(la.ConversionError, match="Pass a copy"):
+        gradient(10_000)
+
+
 def test_a_library_that_bisects_is_refused(tmp_path, monkeypatch):
     (folder := tmp_path / "site-packages").mkdir()
     (folder / "bisecting.py").write_text(

@@ -113,11 +113,11 @@ def unchanged_test(thing: Any, *, may_compile: bool = True) -> Callable[[Any], b
     if hasattr(type(thing), "__dlpack_device__") and device_of(thing):
         before = as_numeric(thing, copy=True)
         return lambda now: same_bits(as_numeric(now, copy=False), before)
-    if isinstance(thing, ndarray) and hasattr(thing, "mask"):
+    if issubclass(type(thing), ndarray) and hasattr(thing, "mask"):
         parts = operator.attrgetter("data", "mask", "fill_value")
         held = [np.array(part) for part in parts(thing)]
         return lambda now: all(map(same_bits, parts(now), held))
-    if not isinstance(thing, _BUFFERS):
+    if not issubclass(type(thing), _BUFFERS):  # a stand-in may only claim to be one
         return None
     if not isinstance(thing, ndarray):
         raw = thing.tobytes() if isinstance(thing, np.void) else bytes(thing)

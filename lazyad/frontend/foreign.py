@@ -55,11 +55,18 @@ def _is_unobserved() -> bool:
     return not (PROMOTED or session.watches or session.interpreter)
 
 
+def _is_callback(value: Any) -> bool:
+    """A spline can be called too, but the rules for it read its arrays."""
+    return callable(value) and not any(
+        base.__module__.startswith("scipy.interpolate") for base in type(value).__mro__
+    )
+
+
 def _call_own(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if PROMOTED:
         args, kwargs = all_live((args, kwargs))
     for watch in session.watches:
-        watch.expose(x for x in (*args, *kwargs.values()) if not callable(x))
+        watch.expose(x for x in (*args, *kwargs.values()) if not _is_callback(x))
     if session.interpreter is not None:
         return session.interpreter.call_own(function, args, kwargs)
     return function(*args, **kwargs)

@@ -3,14 +3,16 @@
 from typing import Any
 from weakref import ref
 
+import numpy as np
 from numpy import ndarray
 
 from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, is_scalar
 from lazyad.ops.aliasing import View
 
 _NUMBERS: dict[type, type] = {stand_in: kind for kind, stand_in in NUMBER_CLASSES.items()}
-#: By the id of a node that is a transform's argument: a reference to it, and the caller's array.
-_originals: dict[int, tuple[Any, Any]] = {}
+#: By the id of a node that is a transform's argument: a reference to it, the caller's array, and
+#: what the node held at first, which is that array unless it was copied.
+_originals: dict[int, tuple[Any, Any, Any]] = {}
 
 
 def plain_type(value: Any) -> type:
@@ -28,7 +30,14 @@ def plain_type(value: Any) -> type:
 def alias(array: Any, node: Any) -> None:
     """Let `node is array` hold, for as long as the node lives."""
     key = id(node)
-    _originals[key] = ref(node, lambda _: _originals.pop(key, None)), identity_of(array)
+    reference = ref(node, lambda _: _originals.pop(key, None))
+    _originals[key] = reference, identity_of(array), node.node.output
+
+
+def is_borrowed(array: Any) -> bool:
+    """Tell whether a running transform reads an argument straight from this array's memory."""
+    held = [entry[2] for entry in list(_originals.values())]
+    return any(type(x) is ndarray and np.may_share_memory(x, array) for x in held)
 
 
 def identity_of(value: Any) -> Any:

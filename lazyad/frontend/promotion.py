@@ -15,6 +15,7 @@ import numpy as np
 from numpy import ndarray
 
 from lazyad.errors import ConversionError, EmptyNodeError, located
+from lazyad.frontend.lookalikes import is_borrowed
 from lazyad.frontend.session import session
 from lazyad.graph.arrays import has_nan
 from lazyad.graph.cache import refresh
@@ -96,6 +97,9 @@ def promote(array: Any) -> Any:
     is_whole = owner.flags.forc and not isinstance(owner.base, np.nditer)
     if not (can_promote(owner) and is_whole and owner.dtype.isnative):
         raise unsupported("a store into this view of foreign memory", "Store into a copy of it.")
+    if is_borrowed(owner):
+        cause = "the function stores a node in an array that overlaps one of its arguments"
+        raise ConversionError(located(cause, "Pass a copy of that argument."))
     for watch in session.watches:
         watch.note_write(owner)
     before = np.array(owner)

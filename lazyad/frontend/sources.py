@@ -100,6 +100,7 @@ def _instructions(code: CodeType, *, with_jumps: bool) -> Iterator[tuple[Any, ..
         elif name.count("_FAST") == 2:  # two instructions in one
             yield from ((line, f"{op}_FAST", v) for op, v in zip(name.split("_")[::2], value))
         elif name not in _INCIDENTAL:
+            value = sorted(map(repr, value)) if type(value) is frozenset else value
             yield line, _SAME_OPS.get(name, name), repr(value)
 
 
