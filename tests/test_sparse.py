@@ -243,6 +243,54 @@ def test_solves_follow_scipy(f):
     assert_follows_scipy(f, X, slope_rtol=1e-5)
 
 
+def _set(a, b, x):
+    a[1, 2], a[3, :] = x[0], 0
+    return a
+
+
+def _scale_in_place(a, b, x):
+    transposed = a.T  # which some formats share their data with
+    a *= x[1]
+    return transposed
+
+
+STEPS = [
+    _set,
+    _scale_in_place,
+    lambda a, b, x: b - a,
+    lambda a, b, x: a @ b,
+    lambda a, b, x: a.multiply(b),
+    lambda a, b, x: a.asformat(b.format),
+    lambda a, b, x: a.tocsr()[[3, 1, 0, 1]],
+    lambda a, b, x: sp.hstack([a, b]).tocsr()[:, 2:6],
+]
+
+
+def test_random_programs_with_zeros_and_duplicates():
+    rng, checked = np.random.default_rng(3), 0
+    for _ in range(150):
+        x, (first, second) = X * (rng.random(9) > 0.15), rng.integers(0, 4, (2, 2, 9))
+        formats, steps, direction = rng.choice(FORMATS, 2), rng.choice(STEPS, 2), rng.normal(size=9)
+
+        def f(x, first=first, second=second, formats=formats, steps=steps):
+            a = sp.coo_array((x * x + x, first.copy()), shape=(4, 4)).asformat(str(formats[0]))
+            b = sp.coo_array((X.copy(), second.copy()), shape=(4, 4)).asformat(str(formats[1]))
+            for step in steps:
+                a = step(a, b, x)
+            return B @ (a @ x[:4]), a.format
+
+        try:
+            value, format = f(x)
+        except (TypeError, NotImplementedError):  # this format cannot be written to
+            continue
+        (found, found_format), gradient = la.value_and_grad(f, has_aux=True)(x)
+        slope = (f(x + 1e-6 * direction)[0] - f(x - 1e-6 * direction)[0]) / 2e-6
+        assert (found, found_format) == (pytest.approx(value), format)
+        assert gradient @ direction == pytest.approx(slope, rel=1e-5, abs=1e-6)
+        checked += 1
+    assert checked > 100
+
+
 def test_assembly_and_products_are_compiled():
     compiled = assert_follows_scipy(lambda x: (csr(x) @ FIXED + FIXED)[1:] @ (FIXED @ x[:4]), X)
     assert is_native(compiled) and len(versions(compiled)) == 1

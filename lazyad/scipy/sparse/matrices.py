@@ -121,8 +121,6 @@ class Matrix(Storage):
     def __getitem__(self, index: Any) -> Any:
         index = constants(index)
         part = self.rearranged(lambda numbers: numbers[index])
-        if type(part) is Matrix and self.format in INCREMENTAL and self.zeros is Zeros.STORED:
-            part.zeros = Zeros.SOME_DROPPED
         if type(part) is Matrix or (merged := self.without_duplicates()) is self:
             return part
         return merged[index]  # single elements are the sums of their duplicates
@@ -152,7 +150,9 @@ class Matrix(Storage):
             pool = Pool(self.dtype)
             numbers = self.numbered(pool).copy()
         if type(value) is Matrix or sparse.issparse(value):
-            new = matrix_of(value).without_duplicates().numbered(pool)
+            part = matrix_of(value).without_duplicates()
+            new = part.numbered(pool)
+            drops_zeros |= part.zeros is not Zeros.STORED or part.format == "dia"
         else:
             add = pool.add_nonzero if drops_zeros else pool.add
             new = add(operand(as_plain_shape(value)))[()]
@@ -264,8 +264,11 @@ class Matrix(Storage):
     def __imul__(self, other: Any) -> Any:
         if not _is_scalar(other):
             return NotImplemented
-        if self.format in INCREMENTAL:
-            self.become(self._scaled(other).astype(self.dtype, "same_kind", copy=False))
+        if self.format == "lil":
+            self[:, :] = self._scaled(other)
+        elif self.format == "dok":
+            rows, columns, values = self.entries()
+            self[(rows, columns)[-len(self.shape) :]] = values * other
         else:
             store(self._values, ..., (self.values * other).astype(self.dtype, casting="same_kind"))
             self.zeros = self.zeros.after_change()
@@ -446,7 +449,7 @@ class Matrix(Storage):
         if self.zeros is Zeros.DROPPED:
             return _only(self._nonzeros(), True)._getnnz(axis)
         if self.zeros is Zeros.SOME_DROPPED:
-            self.show_storage()
+            self.asformat("coo" if self.format in INCREMENTAL else None).show_storage()
         return self.structure._getnnz(axis)
 
     nnz = size = property(lambda self: self.getnnz())

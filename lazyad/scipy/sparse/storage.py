@@ -194,6 +194,12 @@ class Storage:
             zeros = Zeros.DROPPED
         if len(formats) > 1 and moved.format in ("dia", "bsr"):
             zeros = zeros.after_change()
+        if len(formats) == 1 and self.format in INCREMENTAL:
+            zeros = Zeros.SOME_DROPPED if zeros is Zeros.STORED else zeros
+            held = "rows" if self.format == "lil" else "_dict"
+            if getattr(moved, held) is getattr(numbers, held):  # a write to either reaches both
+                self.zeros = Zeros.SOME_DROPPED
+                return type(self)(moved, pool, self.zeros)
         if formats & {*INCREMENTAL} or not _is_same_memory(moved.data, numbers.data):
             return self.gathered(moved, pool, zeros)
         shared = self._values
