@@ -57,15 +57,12 @@ PROBLEMS = {
         "Radau",
         "Kvaerno5",
     ),
-    "competition": (
-        competition,
-        competition_parameters(),
-        np.full(SPECIES, 0.1),
-        np.linspace(0, 40, 50),
-        "RK45",
-        "Dopri5",
-    ),
 }
+# Each time at which the loss looks at the state makes the adjoint start a new transient.
+for count in 1, 50:
+    first, times = np.full(SPECIES, 0.1), np.linspace(0, 40, count + 1)[1:]
+    problem = competition, competition_parameters(), first, times, "RK45", "Dopri5"
+    PROBLEMS[f"1,000 parameters, outputs: {count}"] = problem
 
 
 def numpy_loss(name, method=None, rtol=RTOL, atol=ATOL):

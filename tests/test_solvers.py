@@ -323,6 +323,25 @@ def test_a_callback_is_differentiated_as_it_was():
         la.grad(f)(0.7, lookup)
 
 
+def test_a_callback_may_fill_a_cache_but_not_remember():
+    def f(p, kind):
+        seen, random = {}, np.random.default_rng(0)
+
+        def integrand(x):
+            seen["cache"], before = seen.get("cache", 2 * p), seen.get("last", 0.0)
+            seen["last"] = x
+            return (
+                x * {"cache": seen["cache"], "last": p * before, "draw": p * random.random()}[kind]
+            )
+
+        return integrate.quad(integrand, 0, 1)[0]
+
+    assert la.grad(f)(1.0, "cache") == pytest.approx(1)
+    for kind in "last", "draw":
+        with pytest.raises(la.UnsupportedError, match="each time"):
+            la.grad(f)(1.0, kind)
+
+
 def test_with_no_node_it_is_scipys_own_call():
     def f(p):
         calls = []

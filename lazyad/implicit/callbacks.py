@@ -10,11 +10,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from traceback import extract_tb
 from typing import Any
 
 import numpy as np
 
-from lazyad.errors import LazyadError, UnsupportedError, located, user_location
+from lazyad.errors import UnsupportedError, is_installed, located, user_location
 from lazyad.frontend import scoped
 from lazyad.frontend.session import session
 from lazyad.graph.arrays import same_bits
@@ -27,7 +28,15 @@ from lazyad.graph.operators import user_rules
 from lazyad.graph.record import apply, read
 from lazyad.graph.rewriting import again, rewrite
 from lazyad.graph.state import Scope, local, modes
-from lazyad.graph.subgraphs import AS_NUMBER, Form, Subgraph, as_node, staged, strongly_typed
+from lazyad.graph.subgraphs import (
+    AS_NUMBER,
+    AS_SCALAR,
+    Form,
+    Subgraph,
+    as_node,
+    staged,
+    strongly_typed,
+)
 from lazyad.graph.sweep import IDENTITY
 from lazyad.implicit.derivatives import (
     Arrays,
@@ -43,8 +52,8 @@ from lazyad.optimize.vectors import Layout, as_vector
 REAL = np.dtype(float)
 SCALAR = Form((), REAL)
 # So many calls through NumPy take about as long as compiling a small callback.
-_CALLS_BEFORE_COMPILING = 30_000
-_FEWEST_WORTH_COMPILING = 5
+_CALLS_BEFORE_COMPILING = 10_000
+_FEWEST_WORTH_COMPILING = 3
 
 
 def isolated() -> Any:
@@ -122,6 +131,7 @@ class Staged(Callback):
         #: The subgraph's last parameters are the constants.
         self.subgraph, self.constants = subgraph, constants
         self._derived: dict[Hashable, Staged] = {}
+        self._plan: Callable[..., Arrays] | None = None
         size = len(subgraph.calls)
         is_worth_it = size >= _FEWEST_WORTH_COMPILING and self.may_be_native
         self._runs_left = _CALLS_BEFORE_COMPILING // size if is_worth_it else -1
@@ -138,9 +148,14 @@ class Staged(Callback):
 
     def run(self, *arrays: Any) -> Arrays:
         if not self._runs_left:
-            return list(native.run(self.subgraph, *arrays, *self.constants))
+            return self.run_compiled(*arrays)
         self._runs_left -= 1
         return self.subgraph.run(*arrays, *self.constants)
+
+    def run_compiled(self, *arrays: Any) -> Arrays:
+        if self._plan is None:
+            self._plan = native.prepared(self.subgraph, *arrays, *self.constants)
+        return self._plan(*arrays, *self.constants)
 
     def inline(self, *arguments: Any) -> Arrays:
         return self.subgraph.inline(*arguments, *self.constants)
@@ -336,21 +351,47 @@ def _on_reals(f: Callback, forms: Sequence[Form], *args: Any) -> Arrays:
     return [as_vector(f.inline(*given)[0])]
 
 
-def closed(function: Function, *forms: Form) -> Closure:
+def _is_same(first: Any, second: Any) -> bool:
+    a, b = (x.node.inputs[0] if x.node.operator is AS_SCALAR else x.node for x in (first, second))
+    if a is b or (a.sources | b.sources) & ledger.live:
+        return a is b
+    return same_bits(value_of(first), value_of(second))
+
+
+def _settled(function: Function, forms: Sequence[Form]) -> tuple[Subgraph, Arrays] | None:
+    """Record a function until that gives the same twice. Its first call may fill a cache."""
+    subgraph, captured = staged(function, *forms)
+    for _ in range(2):
+        before, earlier = subgraph, captured
+        subgraph, captured = staged(function, *forms)
+        if subgraph == before and all(map(_is_same, captured, earlier)):
+            return subgraph, captured
+    return None
+
+
+def closed(function: Function, *forms: Form, is_users: bool = False) -> Closure:
     """Make a closure of a function that takes arrays of these forms, and gives a list of arrays."""
 
     def on_scalars(*arrays: Any) -> Sequence[Any]:
         return function(*(x if x.shape else x[()] for x in arrays))
 
     try:
-        subgraph, captured = staged(on_scalars, *forms)
+        found = _settled(on_scalars, forms) if is_users else staged(on_scalars, *forms)
     except Exception as error:  # an error of the function's own is raised again when it is run
         if scope := local.state.scope:
-            cause = str(error).splitlines()[0] if str(error) else type(error).__name__
-            is_read = isinstance(error, LazyadError)
-            reason = "reads a value from Python" if is_read else f"cannot be recorded ({cause})"
-            scope.obstacle = f"a solver's callback {reason}, at {user_location()}"
+            frames = [f for f in extract_tb(error.__traceback__) if not is_installed(f.filename)]
+            line = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else user_location()
+            scope.obstacle = f"a solver's callback needs a value in Python, at {line}"
         return Closure(Opaque(on_scalars, len(forms)), forms, None)
+    if found is None:
+        raise UnsupportedError(
+            located(
+                "this solver's callback does something else each time that it is called",
+                "A solver needs a function of its arguments alone. Draw random numbers beforehand,\n"
+                "keep what it remembers in the state, and let it return a new array.",
+            )
+        )
+    subgraph, captured = found
     if any(as_node(x).device for x in captured):
         remedy = "Move what the callback uses to the CPU, with .to_device('cpu')."
         raise UnsupportedError(located("solvers run on the CPU only", remedy))

@@ -117,11 +117,14 @@ class Bound:
         self.run, self.forms, self.captured = run, forms, captured
 
     def __call__(self, *arguments: Any) -> Any:
-        given = [
-            np.asarray(x, form.dtype).reshape(form.shape)[()]
-            for x, form in zip(arguments, self.forms, strict=True)
-        ]
-        return self.run(*given, *self.captured)
+        return self.run(*map(_as_form, arguments, self.forms), *self.captured)
+
+
+def _as_form(x: Any, form: Form) -> Any:
+    if type(x) is float and not form.shape:
+        return form.dtype.type(x)
+    x = np.asarray(x, form.dtype)
+    return x if x.shape == form.shape != () else x.reshape(form.shape)[()]
 
 
 class _Slot:

@@ -5,7 +5,7 @@ function's decisions (comparisons, signs and roundings) that depend on what vari
 along the path. Where one changes, bisection finds the place, and the two sides are compared.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -33,6 +33,7 @@ _PIECES: dict[Any, Callable[..., Any]] = {
 }
 #: A smaller jump, relative to the function's size, is taken for the onset of a root.
 _SMALLEST_JUMP = 1e-6
+_ROUNDS, _HALVINGS = 6, 10
 
 
 def _decided(node: Node, moves: Sequence[bool]) -> Any:
@@ -99,34 +100,37 @@ def moving_jump(
     f: Callback,
     positions: Sequence[int],
     example: Sequence[Any],
-    path: Callable[[Any], Sequence[Any]],
+    path: Callable[[Any], Iterable[Sequence[Any]]],
     grid: Callable[[], Any],
 ) -> float | None:
-    """Return a place on a grid where `f(*path(place))` jumps as the chosen arguments make it."""
+    """Return a place where `f` jumps because of the chosen arguments, if a grid shows one.
+
+    `path` gives f's arguments at each of an array of places, and `example` has their forms.
+    """
     decisions = f.derived(_decisions, example, tuple(positions))
     if isinstance(decisions, Staged) and decisions.is_constant:
         return None
 
-    def digest(place: Any) -> Any:
-        return decisions.run(*path(place))[0]
-
-    def size(*places: Any) -> Any:
-        return np.fmax.reduce([np.abs(f.run(*path(place))[0]) for place in places])
+    def along(function: Callback, *places: Any) -> Any:
+        return np.array([function.run(*args)[0] for args in path(np.array(places))])
 
     places, typical = grid(), None
-    for (low, before), (end, last) in pairwise(zip(places, map(digest, places))):
+    for (low, before), (end, last) in pairwise(zip(places, along(decisions, *places))):
         while before != last and low < end:
-            start, high, after = low, end, last
-            for _ in range(60):
-                if (found := digest(middle := (low + high) / 2)) == before:
-                    low = middle
-                else:
-                    high, after = middle, found
-            typical = size(*places[:: 1 + len(places) // 8]) if typical is None else typical
-            jump = np.abs(f.run(*path(high))[0] - f.run(*path(low))[0])
-            if (jump > _SMALLEST_JUMP * np.fmax(typical, size(start, end))).any():
+            if typical is None:
+                typical = np.fmax.reduce(np.abs(along(f, *places[:: 1 + len(places) // 8])))
+            size = np.fmax(typical, np.fmax.reduce(np.abs(along(f, low, end))))
+            high, width = end, end - low
+            for _ in range(_ROUNDS):
+                for _ in range(_HALVINGS):
+                    middle = (low + high) / 2
+                    is_past = along(decisions, middle)[0] != before
+                    low, high = (low, middle) if is_past else (middle, high)
+                if not (np.abs(np.diff(along(f, low, high), axis=0)) > _SMALLEST_JUMP * size).any():
+                    break
+            else:
                 return float(high)
             # Rounding may flip a decision many times right at its place.
-            low = high + 1e-6 * (end - start)
-            before = digest(low) if low < end else after
+            low = max(high + 1e-6 * width, np.nextafter(high, np.inf))
+            before = along(decisions, low)[0] if low < end else last
     return None

@@ -44,7 +44,7 @@ def allowance(converged: Any) -> Any:
 
     One that is asked for more than rounding allows reports a failure, although it is there.
     """
-    return np.where(converged, 1e-2, 1e-7)[()]
+    return np.where(converged, 1e-2, 5e-6)[()]
 
 
 def solve_by_products(product: Callable[[Any], Any], b: Any) -> Any:
@@ -201,6 +201,11 @@ ROOT = primitive(root, "identity", like_first, region_rule=_root_rule, batch_rul
 
 def default_solve(size: int) -> LinearSolve | None:
     return None if size <= _LARGEST_DENSE else solve_by_products
+
+
+def elementwise_solve(size: int) -> LinearSolve | None:
+    """Choose for equations whose Jacobian is likely to be diagonal."""
+    return None if size <= 16 else solve_by_products
 
 
 def as_root(

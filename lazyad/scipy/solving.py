@@ -59,7 +59,7 @@ def _watched(function: Function) -> Function:
         guards, decided = scope and scope.guards, decisions.count
         result = careful(*args, **kwargs)
         has_decided = decisions.count > decided or (scope and scope.guards) is not guards
-        if has_decided or any(map(varies, items_in(result))):
+        if has_decided or any(varies(unlabelled(x)) for x in items_in(result)):
             raise _Involved
         is_plain = may_be_plain
         return replaced(plain, result)
@@ -150,7 +150,7 @@ def closure_of(function: Function, *forms: Form, count: int = 1) -> Closure:
         found = function(*given)
         return [as_array(part) for part in (found[:count] if count > 1 else [found])]
 
-    return closed(results, *forms)
+    return closed(results, *forms, is_users=True)
 
 
 def for_scipy(bound: Function) -> Function:

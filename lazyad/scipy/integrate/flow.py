@@ -23,7 +23,12 @@ from lazyad.implicit.jumps import moving_jump
 from lazyad.ops.joining import pieces_of
 from lazyad.scipy.integrate.limits import nudged
 from lazyad.scipy.integrate.marching import System
-from lazyad.scipy.integrate.trajectories import Problem, StepTooSmallError, Trajectory
+from lazyad.scipy.integrate.trajectories import (
+    Problem,
+    StepTooSmallError,
+    Trajectory,
+    adjoint_along,
+)
 
 #: An adjoint costs about as much as so many sensitivities, or as more of a small state.
 _FEW_INPUTS, _SEVERAL_INPUTS, _SMALL_STATE = 4, 24, 2000
@@ -58,11 +63,12 @@ def _solved(flow: Flow, atol: Any, start: Any, end: Any, times: Any, *rest: Any)
     if (found.direction * times < found.start - 1e-8 * (found.end - found.start)).any():
         raise problem.refusal("a time lies before the start", "Solve towards it from the start.")
     rhs, positions, size, count = flow.varied
-    params, ends = rest[1 : 1 + count], (found.start, found.end)
+    params = rest[1 : 1 + count]
 
-    def path(t: Any) -> Sequence[Any]:
-        inside = found.direction * min(t, nudged(*ends[::-1]))
-        return inside, found.at(np.array([found.direction * t]))[0, :size], *params
+    def path(places: Any) -> list[Any]:
+        inside = found.direction * np.minimum(places, nudged(found.end, found.start))
+        rows = found.at(found.direction * places)[:, :size]
+        return [(t, y, *params) for t, y in zip(inside, rows)]
 
     def grid() -> Any:
         mesh = found.direction * found.times()
@@ -93,10 +99,10 @@ def values(flow: Flow, *inputs: Any) -> tuple[Any]:
         raise _failure(flow.problem, error) from None
 
 
-def _adjoint(flow: Flow, positions: Sequence[int], seeds: Any, *inputs: Any) -> tuple[Any]:
+def _adjoint(flow: Flow, positions: tuple[int, ...], seeds: Any, *inputs: Any) -> tuple[Any]:
     try:
         found = _solved(flow, *inputs)
-        return (found.adjoint(flow.problem, positions, inputs[0], inputs[_TIMES], seeds),)
+        return (adjoint_along(found, flow.problem, positions, inputs[0], inputs[_TIMES], seeds),)
     except StepTooSmallError as error:
         raise _failure(flow.problem, error) from None
 

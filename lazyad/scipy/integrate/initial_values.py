@@ -27,7 +27,7 @@ from lazyad.implicit.hosted import (
     run_hosted,
     run_pinned,
 )
-from lazyad.implicit.roots import as_root
+from lazyad.implicit.roots import as_root, elementwise_solve
 from lazyad.ops.joining import as_array
 from lazyad.ops.markers import checked
 from lazyad.optimize.vectors import as_vector
@@ -342,9 +342,12 @@ class _Solve:
 
         def residual(times: Any) -> Any:
             rows = self.equation.solved(self.end, times)
-            return np.stack([event(t, y)[0] for t, y in zip(times, rows)])
+            is_batched = [True, True, *(False for _ in event.captured)]
+            return event.callback.over_rows(is_batched, times, rows, *event.captured)[0]
 
-        return as_root(residual, times, np.True_, "the time of an event")
+        return as_root(
+            residual, times, np.True_, "the time of an event", elementwise_solve(len(times))
+        )
 
     @cached_property
     def last_time(self) -> Any:

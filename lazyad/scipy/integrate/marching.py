@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyad.graph.native import native
 from lazyad.implicit.callbacks import Callback, Staged, pulled_back
 from lazyad.implicit.derivatives import Arrays, linearized
 from lazyad.optimize.vectors import as_vector
@@ -108,14 +107,17 @@ def _summed_gradients(
 
 
 class _Backward(_Forward):
-    """The adjoint equation, in the negated time. Its integrals are the parameters' gradients."""
+    """The adjoint equation, in the negated time. Its integrals are the parameters' gradients.
+
+    Those may have the error `floor`, besides one that is relative to their `total` so far.
+    """
 
     def __init__(
         self, forward: _Forward, positions: Sequence[int], piece: Piece, floor: Any
     ) -> None:
         vars(self).update(vars(forward))
-        self.positions, self.piece, self.floor, self.is_strict = positions, piece, floor, True
-        self.has_integrals = True
+        self.positions, self.piece, self.floor = positions, piece, floor
+        self.is_strict = self.has_integrals = True
         self.total: Any = None
 
     def slope(self, t: Any, y: Any) -> Any:
@@ -153,7 +155,7 @@ def _try(
 
 
 def capacity(method: str, size: int) -> int:
-    return int(np.clip(15_000 // (size * (stepper_named(method).degree + 1)), 32, WINDOW))
+    return int(np.clip(30_000 // (size * (stepper_named(method).degree + 1)), 32, WINDOW))
 
 
 def _forwards(
@@ -197,7 +199,7 @@ def _backwards(
 ) -> Arrays:
     """Step along a piece through the stops, and add each one's jump on reaching it."""
     piece, controls = Piece(*arrays[:3]), Controls(*arrays[3:7])
-    stops, jumps, last, floor, reached, total, t, h, y, *params = arrays[7:]
+    floor, stops, jumps, last, total, t, h, y, *params = arrays[7:]
     stepper = stepper_named(method)
     equation = _Backward(_Forward(system, sparse, controls, params), positions, piece, floor)
     fresh = stepper.first_memory(y)
@@ -215,7 +217,7 @@ def _backwards(
         return [is_fine & (reached <= last), is_fine, reached, total, t, h, y, first, *memory]
 
     state = t, h, y, *fresh, *stepper.workspace(equation)
-    return list(repeat(4 * WINDOW, step, np.True_, reached, total, *state)[:7])
+    return list(repeat(4 * WINDOW, step, np.True_, np.int64(0), total, *state)[:7])
 
 
 class _Runner:
@@ -235,7 +237,7 @@ class _Runner:
     def _natively(self, *arrays: Any) -> Arrays:
         staged = self.rhs.derived(self.run, arrays, *self.settings)
         assert isinstance(staged, Staged)
-        return list(native.run(staged.subgraph, *arrays, *staged.constants))
+        return staged.run_compiled(*arrays)
 
     def _with_numpy(self, *arrays: Any) -> Arrays:
         found = self.run(self.rhs, *self.settings, *arrays)
@@ -243,5 +245,12 @@ class _Runner:
         return found
 
 
-forward_runner = lru_cache(maxsize=64)(partial(_Runner, _forwards))
-backward_runner = lru_cache(maxsize=64)(partial(_Runner, _backwards))
+_shared_runner = lru_cache(maxsize=64)(_Runner)
+
+
+def _runner(run: Callable[..., Arrays], system: System, *settings: Any) -> _Runner:
+    """An opaque callback holds nodes, which no cache may keep alive."""
+    return (_shared_runner if isinstance(system.rhs, Staged) else _Runner)(run, system, *settings)
+
+
+forward_runner, backward_runner = partial(_runner, _forwards), partial(_runner, _backwards)

@@ -39,6 +39,7 @@ from lazyad.scipy.solving import (
     as_python_float,
     as_tuple,
     closure_of,
+    deferred,
     for_scipy,
     result_of,
     solver_rule,
@@ -120,7 +121,9 @@ def _integrate(
         raise integral.refusal("the integral of its derivative did not converge", remedy)
     ends = [nudged(*pair) for pair in ((a, b), (b, a)) if np.isfinite(pair[0])]
     grid = partial(np.unique, [*seen, *ends])
-    place = moving_jump(source, positions, (a, *params[1:]), lambda x: (x, *params[1:]), grid)
+    place = moving_jump(
+        source, positions, (a, *params[1:]), lambda xs: [(x, *params[1:]) for x in xs], grid
+    )
     if place is not None:
         raise integral.refusal(
             f"its integrand, or a derivative of that, jumps at {place:.6g}, a place that varies",
@@ -222,14 +225,18 @@ def _quad(original: Function, arguments: Arguments) -> Any:
         problems = [r[1] for r in reports if not isinstance(r, dict) and len(r) > 1]
         for problem in () if is_full else problems:
             warnings.warn(problem, integrate.IntegrationWarning, stacklevel=2)
-        return value, error, not problems, {"rest": rest}
+        info, *notes = rest or [{}]
+        return value, error, not problems, info | {"notes": notes}
 
     f = arguments["func"] = closure_of(integrand, SCALAR)
     run = Run(solve, arguments, [form, form, FLAG])
     value, error, converged = run.outputs
     value = _differentiable(value, converged, f, original, arguments)
     pair = (value, error) if is_complex else (as_python_float(value), as_python_float(error))
-    return (*pair, *run.field("rest")) if is_full else pair
+    if not is_full:
+        return pair
+    info = deferred(OptimizeResult, lambda: run.names()[:-1], run.field)
+    return *pair, info, *(() if pinned(converged) else run.field("notes"))
 
 
 @solver_rule(integrate.quad_vec, callbacks="f")

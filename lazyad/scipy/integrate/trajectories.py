@@ -1,7 +1,7 @@
 """Solutions of a differential equation on plain arrays, and the adjoint equation along them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -74,7 +74,7 @@ class Problem:
         return np.inf if self.method else 1000 + 2 * stops + min(system.block**2, 20_000) // 2
 
     def controls(self, method: str, direction: Any, atol: Any, is_tighter: bool) -> Controls:
-        rtol = np.tile(self.rtol, len(atol) // len(self.rtol))
+        rtol = self.rtol[None].repeat(len(atol) // len(self.rtol), 0).ravel()
         if is_tighter and method != "Radau":
             rtol, atol = np.maximum(_TIGHTER * rtol, np.minimum(rtol, 1e-13)), _TIGHTER * atol
         return Controls(direction, self.longest, rtol, np.array(atol))
@@ -160,56 +160,77 @@ class Trajectory:
                 found[chosen] = self.piece(owners[chosen[0]]).at(times[chosen])
         return found
 
-    @np.errstate(all="ignore")
-    def adjoint(
-        self, problem: Problem, positions: Sequence[int], atol: Any, times: Any, seeds: Any
-    ) -> Any:
-        """Return the gradient of `sum(seeds * self.at(times))` in y0 and the chosen parameters."""
-        chosen = [self.params[k - 2] for k in positions]
-        size, strength = sum(p.size for p in chosen), np.abs(seeds).max(initial=0)
-        if not 0 < strength < np.inf:
-            return np.full(len(self.y0) + size, strength * 0)
-        stops, places = np.unique(
-            -np.clip(self.direction * times, self.start, self.end), False, True
-        )
-        jumps = np.zeros((len(stops), len(self.y0)))
-        np.add.at(jumps, places, seeds / strength)
-        # As for sensitivities, errors count as they would if a large input changed by its own size.
-        floor = np.min(atol) / max(1, *(np.abs(p).max(initial=0) for p in chosen), 1) + 1e-290
-        atol = np.min(atol) / np.maximum(
-            1, np.maximum(np.abs(self.y0), np.abs(self.at(times)).max(0))
-        )
-        steps = sum(map(len, self.meshes))
-        method, budget = self.method, problem.budget(self.system, len(stops) + steps)
-        # Each jump starts a transient, which the forward steps did not have to follow.
-        if method == "RK45" and problem.rtol.max() <= 1e-6 and 8 * len(stops) > steps:
-            method = "DOP853"
-        controls = problem.controls(method, self.direction, atol, False)
-        room = min(WINDOW, max(4, 20_000 // len(self.y0)))
-        total, t, h, y = np.zeros(max(size, 1)), stops[0], np.float64(0), jumps[0]
-        for position in reversed(range(len(self.pieces))):
-            piece, end = None, -self.meshes[position][0]
-            while t < end:
-                piece = piece or self.piece(position)
-                h = h or np.diff(piece.mesh[piece.step_of(-t) :][:2])[0]
-                first = stops.searchsorted(t, "right")
-                count = min(stops.searchsorted(end, "right") - first, room)
-                ahead, added = np.full(room, end), np.zeros((room, len(y)))
-                ahead[:count], added[:count] = stops[first:][:count], jumps[first:][:count]
-                last = np.int64(count - 1 if count == room or end in ahead[:count] else count)
-                given = ahead, added, last, np.float64(floor), np.int64(0), total, t, h, y
-                method = "Radau" if budget < 0 else method
-                sparse = problem.sparse(
-                    self.system, method, self.direction * self.start, self.y0, self.params
-                )
-                run = backward_runner(self.system, method, sparse, tuple(positions)).chosen(
-                    problem.is_hot
-                )
-                attempts, is_fine, _, total, t, h, y = run(*piece, *controls, *given, *self.params)
-                budget -= attempts
-                if not is_fine:
-                    raise StepTooSmallError(-self.direction * t)
-        return strength * np.concatenate([y, total[:size]])
+    def sizes(self) -> Any:
+        """Return about the greatest size that each element of the state reaches."""
+        kept = [piece for piece in self.pieces if isinstance(piece, Piece)]
+        reached = (np.abs(piece.terms[: piece.count, 0]).max(0) for piece in kept)
+        return reduce(np.maximum, reached, np.abs(self.y0))
+
+
+@np.errstate(all="ignore")
+def adjoint_along(
+    forward: Trajectory,
+    problem: Problem,
+    positions: tuple[int, ...],
+    atol: Any,
+    times: Any,
+    seeds: Any,
+) -> Any:
+    """Return the gradient of `sum(seeds * forward.at(times))` in y0 and the chosen parameters."""
+    system, params, direction = forward.system, forward.params, forward.direction
+    chosen = [params[k - 2] for k in positions]
+    size, strength = sum(p.size for p in chosen), np.abs(seeds).max(initial=0)
+    if not 0 < strength < np.inf:
+        return np.full(seeds.shape[1] + size, strength * 0)
+    stops, jumps = _merged(-(direction * times).clip(forward.start, forward.end), seeds / strength)
+    # As for sensitivities, errors count as they would if a large input changed by its own size.
+    least, sizes = atol.min(), forward.sizes()
+    largest = max([1.0, *(np.abs(p).max(initial=0) for p in chosen)])
+    floor = least / largest + 1e-290
+    controls = problem.controls(forward.method, direction, least / np.maximum(sizes, 1), False)
+    method, steps = forward.method, sum(map(len, forward.meshes))
+    # Each jump starts a transient, which the forward steps did not have to follow.
+    if method == "RK45" and problem.rtol[0] <= 1e-6 and 8 * len(stops) > steps:
+        method = "DOP853"
+    budget = problem.budget(system, len(stops) + steps)
+    room = min(WINDOW // 4, max(4, 20_000 // len(sizes)))
+    total, t, h, y = np.zeros(max(size, 1)), stops[0], np.float64(0), jumps[0]
+    for position in reversed(range(len(forward.pieces))):
+        piece, end = None, -forward.meshes[position][0]
+        while t < end:
+            piece = piece or forward.piece(position)
+            if not h:
+                step = piece.step_of(-t)
+                h = piece.mesh[step + 1] - piece.mesh[step]
+            method = "Radau" if budget < 0 else method
+            sparse = problem.sparse(system, method, direction * forward.start, forward.y0, params)
+            run = backward_runner(system, method, sparse, positions).chosen(problem.is_hot)
+            given = *piece, *controls, floor, *_window(stops, jumps, t, end, room)
+            attempts, is_fine, _, total, t, h, y = run(*given, total, t, h, y, *params)
+            budget -= attempts
+            if not is_fine:
+                raise StepTooSmallError(-direction * t)
+    return strength * np.concatenate([y, total[:size]])
+
+
+def _merged(stops: Any, jumps: Any) -> tuple[Any, Any]:
+    """Sort the stops, and add up the jumps of those that coincide."""
+    order = stops.argsort()
+    stops, jumps = stops[order], jumps[order]
+    if (is_new := stops[1:] > stops[:-1]).all():
+        return stops, jumps
+    firsts = np.flatnonzero(np.r_[True, is_new])
+    return stops[firsts], np.add.reduceat(jumps, firsts)
+
+
+def _window(stops: Any, jumps: Any, t: Any, end: Any, room: int) -> tuple[Any, Any, Any]:
+    """Return the next stops after t, their jumps, and which is the last. `end` is a stop too."""
+    first = stops.searchsorted(t, "right")
+    count = min(stops.searchsorted(end, "right") - first, room)
+    ahead, added = np.full(room, end), np.zeros((room, jumps.shape[1]))
+    ahead[:count], added[:count] = stops[first : first + count], jumps[first : first + count]
+    is_complete = count == room or (count and ahead[count - 1] == end)
+    return ahead, added, np.int64(count - 1 if is_complete else count)
 
 
 @np.errstate(all="ignore")

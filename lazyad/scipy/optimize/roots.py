@@ -9,7 +9,7 @@ from scipy.optimize import OptimizeResult, RootResults
 
 from lazyad.graph.subgraphs import Form
 from lazyad.implicit.callbacks import SCALAR
-from lazyad.implicit.roots import as_root, solve_by_products
+from lazyad.implicit.roots import as_root, elementwise_solve
 from lazyad.optimize.vectors import Layout, as_vector
 from lazyad.scipy.optimize.fits import least_squares_solution
 from lazyad.scipy.optimize.running import close_callbacks, form_of, read_result, run_solver
@@ -23,9 +23,6 @@ from lazyad.scipy.solving import (
     solver_rule,
 )
 
-# With more unknowns it pays to look for a diagonal Jacobian, where a solver expects one.
-_FEW = 16
-
 
 def _root(run: Run, f: Function, original: Function, *, is_elementwise: bool = False) -> Any:
     x, converged = run.outputs
@@ -35,7 +32,7 @@ def _root(run: Run, f: Function, original: Function, *, is_elementwise: bool = F
         found = f(layout.nested(vector))
         return as_vector(found + 0j if is_complex else found)
 
-    solve = solve_by_products if is_elementwise and x.size > _FEW else None
+    solve = elementwise_solve(x.size) if is_elementwise else None
     found = layout.nested(as_root(residual, as_vector(x), converged, original.__name__, solve))
     run.anchors = [found]
     return found
