@@ -358,13 +358,19 @@ def _is_same(first: Any, second: Any) -> bool:
     return same_bits(value_of(first), value_of(second))
 
 
+def _outline(subgraph: Subgraph) -> Any:
+    """Leave out the calls' settings, some of which are new objects at every recording."""
+    literals = [np.asarray(x).tobytes() for x in subgraph.literals]
+    return subgraph.parameters, literals, [call.inputs for call in subgraph.calls], subgraph.outputs
+
+
 def _settled(function: Function, forms: Sequence[Form]) -> tuple[Subgraph, Arrays] | None:
     """Record a function until that gives the same twice. Its first call may fill a cache."""
     subgraph, captured = staged(function, *forms)
     for _ in range(2):
         before, earlier = subgraph, captured
         subgraph, captured = staged(function, *forms)
-        if subgraph == before and all(map(_is_same, captured, earlier)):
+        if _outline(subgraph) == _outline(before) and all(map(_is_same, captured, earlier)):
             return subgraph, captured
     return None
 
@@ -387,7 +393,7 @@ def closed(function: Function, *forms: Form, is_users: bool = False) -> Closure:
         raise UnsupportedError(
             located(
                 "this solver's callback does something else each time that it is called",
-                "A solver needs a function of its arguments alone. Draw random numbers beforehand,\n"
+                "A solver needs a function of its arguments alone. Draw random numbers first,\n"
                 "keep what it remembers in the state, and let it return a new array.",
             )
         )

@@ -203,11 +203,12 @@ def _backwards(
     stepper = stepper_named(method)
     equation = _Backward(_Forward(system, sparse, controls, params), positions, piece, floor)
     fresh = stepper.first_memory(y)
+    # A step passes only so many of the forward steps' ends, and so misses no pulse that they met.
+    reach = 4 if stepper.degree > piece.terms.shape[1] else 2
 
     def step(_: Any, is_fine: Any, reached: Any, total: Any, *state: Any) -> Arrays:
         equation.total, stop = total, stops[reached]
-        # Passing at most two of the forward steps' ends, it misses no pulse that they met.
-        limit = np.minimum(stop, -piece.mesh[np.maximum(piece.step_of(-state[0]) - 2, 0)])
+        limit = np.minimum(stop, -piece.mesh[np.maximum(piece.step_of(-state[0]) - reach, 0)])
         is_fine, is_accepted, extra, t, h, y, first, *memory = _try(
             method, equation, limit, controls.longest, *state
         )

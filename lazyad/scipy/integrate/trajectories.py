@@ -189,8 +189,8 @@ def adjoint_along(
     floor = least / largest + 1e-290
     controls = problem.controls(forward.method, direction, least / np.maximum(sizes, 1), False)
     method, steps = forward.method, sum(map(len, forward.meshes))
-    # Each jump starts a transient, which the forward steps did not have to follow.
-    if method == "RK45" and problem.rtol[0] <= 1e-6 and 8 * len(stops) > steps:
+    # Each jump starts a transient, which a higher order follows in far fewer steps.
+    if method == "RK45" and problem.rtol[0] <= 1e-6:
         method = "DOP853"
     budget = problem.budget(system, len(stops) + steps)
     room = min(WINDOW // 4, max(4, 20_000 // len(sizes)))
