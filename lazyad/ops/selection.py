@@ -83,6 +83,14 @@ def imag(val: Any) -> Any:
     return following(IMAG, val, (), {}) if val.dtype.kind == "c" else np.zeros_like(val)[()]
 
 
+def _wrapped_or_clipped(indices: Any, size: int, mode: str) -> Any:
+    if mode not in ("clip", "raise", "wrap"):
+        raise ValueError(f"clipmode must be one of 'clip', 'raise', or 'wrap' (got {mode!r})")
+    if mode == "raise":
+        return indices
+    return indices % size if mode == "wrap" else np.clip(indices, 0, size - 1)
+
+
 @implements(
     np.take,
     arrays=2,
@@ -91,12 +99,7 @@ def imag(val: Any) -> Any:
 def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
     a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
     indices = indices.astype(np.intp, casting="same_kind" if indices.size else "unsafe")
-    if mode == "wrap":
-        indices = indices % a.shape[axis]
-    elif mode == "clip":
-        indices = np.clip(indices, 0, a.shape[axis] - 1)
-    elif mode != "raise":
-        raise ValueError(f"clipmode must be one of 'clip', 'raise', or 'wrap' (got {mode!r})")
+    indices = _wrapped_or_clipped(indices, a.shape[axis], mode)
     return subscript(a, along(axis, as_array(indices)[...]))
 
 
@@ -125,11 +128,17 @@ def extract(condition: Any, arr: Any) -> Any:
     return compress(condition.ravel(), arr)
 
 
-@implements(np.choose, samples=[sample(_POSITIONS % 3, [arr(4), arr(4), arr()])])
-def choose(a: Any, choices: Any) -> Any:
+@implements(
+    np.choose,
+    samples=[sample(_POSITIONS % 3, [arr(4), arr(4), arr()])]
+    + [sample(_POSITIONS, [arr(4), arr()], mode=mode) for mode in ("wrap", "clip")],
+)
+def choose(a: Any, choices: Any, *, mode: str = "raise") -> Any:
     a, *options = np.broadcast_arrays(a, *map(as_array, choices))
-    a = checked(a, (a < 0) | (a >= len(options)), ValueError, "invalid entry in choice array")
-    return take_along_axis(np.stack(options), cast(a, np.intp)[None], 0)[0]
+    a = _wrapped_or_clipped(a.astype(np.intp, casting="same_kind"), len(options), mode)
+    if mode == "raise":
+        a = checked(a, (a < 0) | (a >= len(options)), ValueError, "invalid entry in choice array")
+    return take_along_axis(np.stack(options), a[None], 0)[0]
 
 
 def _ranking(function: Any, *arguments: Any) -> None:

@@ -47,7 +47,11 @@ def _banded_rule(g: Any, x: Any, bands: Any, b: Any, upper: int, is_definite: bo
 
 
 BANDED: Operator = routine(
-    banded_solve, lambda bands, b, **_: (b.shape, b.dtype), joint_rule=_banded_rule, reads="ya"
+    banded_solve,
+    lambda bands, b, **_: (b.shape, b.dtype),
+    family="banded_solve",
+    joint_rule=_banded_rule,
+    reads="ya",
 )
 
 
