@@ -16,8 +16,11 @@ from more_workloads import WORKLOADS as MORE_WORKLOADS
 from workloads import WORKLOADS
 
 #: CuPy lacks these, or a function that their gradient needs, and so they raise UnsupportedError.
-LACKING = {"histogram", "histogram2d", "histogramdd", "histogram_bin_edges", "expm", "lu_factor"}
-LACKING |= {"spacing", "stdtr", "i1", "i1e", "j1", "jv", "yv", "iv", "kv", "ive"}
+LACKING = {"histogram", "histogram2d", "histogramdd", "histogram_bin_edges", "spacing"}
+#: It lacks much of SciPy, whose other functions may therefore raise too.
+NEEDED_OF_SCIPY = {"cho_solve", "cholesky", "det", "inv", "solve", "solve_triangular", "logpdf"}
+NEEDED_OF_SCIPY |= {"betainc", "betaln", "erf", "expit", "gammainc", "gammaln", "i0", "ndtr"}
+NEEDED_OF_SCIPY |= {"log_ndtr", "log_softmax", "logsumexp", "psi", "softmax", "xlogy", "logpmf"}
 #: The signs of their vectors are each library's own choice.
 UP_TO_SIGNS = {"svd", "eigh", "eig", "qr"}
 #: One plan holds this many samples, since starting a compiler takes longer than a sample does.
@@ -38,6 +41,23 @@ def differentiated(function, sample, single):
     return la.value_and_grad(loss, varied, has_aux=True), arrays
 
 
+def is_refused(function, sample, cupy):
+    """Tell whether a sample raises for what CuPy lacks, and check that it is one that may."""
+    name, module = function.__name__, getattr(function, "__module__", None) or ""
+    is_ufunc_of_scipy = isinstance(function, np.ufunc) and getattr(np, name, None) is not function
+    is_optional = (is_ufunc_of_scipy or module.startswith("scipy")) and name not in NEEDED_OF_SCIPY
+    if not (is_optional or name in LACKING):
+        return False
+    step, arrays = differentiated(function, sample, False)
+    try:
+        step(*map(cupy.asarray, arrays))
+    except la.UnsupportedError as error:
+        assert "cuda:0" in str(error)
+        return True
+    assert is_optional
+    return False
+
+
 def assert_matches(found, expected, tolerance):
     arrays = [x.get() if hasattr(x, "get") else x for x in flatten(found)[0]]
     assert_same(arrays, flatten(expected)[0], tolerance)
@@ -47,9 +67,7 @@ def assert_matches(found, expected, tolerance):
 @pytest.mark.parametrize("single", [False, True], ids=["double", "single"])
 def test_eager(function, sample, single, cupy):
     step, arrays = differentiated(function, sample, single)
-    if function.__name__ in LACKING:
-        with pytest.raises(la.UnsupportedError, match="cuda:0"):
-            step(*map(cupy.asarray, arrays))
+    if is_refused(function, sample, cupy):
         return
     found = step(*map(cupy.asarray, arrays))
     assert all(isinstance(grad, cupy.ndarray) for grad in found[1])
@@ -59,7 +77,8 @@ def test_eager(function, sample, single, cupy):
 @pytest.mark.parametrize("first", range(0, len(CASES), TOGETHER))
 def test_compiled(first, cupy):
     cases = [case.values for case in CASES[first : first + TOGETHER]]
-    cases = [case for case in cases if case[0].__name__ not in LACKING]
+    if not (cases := [case for case in cases if not is_refused(*case, cupy)]):
+        pytest.skip("CuPy lacks all of these")
     pairs = [differentiated(*case, single) for single in (False, True) for case in cases]
     steps, arguments = [step for step, _ in pairs], [arrays for _, arrays in pairs]
     compiled = la.jit(lambda groups: [step(*arrays) for step, arrays in zip(steps, groups)])

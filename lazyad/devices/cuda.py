@@ -80,6 +80,8 @@ class Cuda(StandardDevice):
         name = ufunc.__name__
         if getattr(np, name, None) is ufunc:
             return self.function(name)
+        if name.startswith("_"):  # in CuPy such names are modules
+            raise self.lacks(name)
         return self.function(name, importlib.import_module("cupyx.scipy.special"))
 
     def diagonal(self, array: Any, offset: int) -> Any:

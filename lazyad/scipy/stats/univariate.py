@@ -164,6 +164,9 @@ for _name in "ppf", "isf":
 def _searched_quantile(dist: Any, q: Any, *shapes: Any) -> Any:
     """A distribution that has no formula for its quantiles searches for them."""
     q, *arrays = np.broadcast_arrays(*map(as_array, (q, *shapes)))
+    for array in q, *arrays:
+        if isinstance(array, ArrayNode) and array.node.device:
+            raise array.node.device.lacks(f"the quantile of {dist.name}")
     search = np.vectorize(dist._ppf_single, "d")
     found = through_numpy(search, (q, *arrays), {}, fixed_shape=True)
     return _by_inversion(dist, "ppf", found, q, arrays)
