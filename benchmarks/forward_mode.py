@@ -52,7 +52,8 @@ def measure(function, size):
     short, long = (partial(function, steps=steps) for steps in (50, 200))
     few, many = (peak_megabytes(partial(la.jvp, f, (u,), (v,))) for f in (short, long))
     plain, cost = microseconds(partial(long, u)), microseconds(partial(la.jvp, long, (u,), (v,)))
-    eager = microseconds(partial(la.vjp, long, u))  # the value on nodes, with no derivative yet
+    # The value on nodes, with no derivative yet: in a transform or on a Variable, as is quicker.
+    eager = min(map(microseconds, [partial(la.vjp, long, u), partial(long, la.Variable(u))]))
     print(
         f"{function.__name__:10}{size:8}{few:9.2f}{many:9.2f}{cost / 1e3:10.1f}"
         f"{cost / eager:10.2f}{cost / plain:10.2f}"

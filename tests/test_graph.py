@@ -297,8 +297,9 @@ def test_whether_a_call_raised_binds_the_nodes_built_after_it(scope, sign):
         a.value = sign * k * np.eye(2)
         assert y.forward() == penalised(sign * k * np.eye(2))
     a.value = -sign * np.eye(2)
-    with pytest.raises(np.linalg.LinAlgError if sign > 0 else la.GuardError):
+    with pytest.raises(np.linalg.LinAlgError if sign > 0 else la.GuardError) as caught:
         y.forward()
+    assert sign > 0 or "cholesky raised LinAlgError, and no longer does" in str(caught.value)
 
 
 def test_a_trace_of_a_call_that_raised_holds_while_it_still_does():

@@ -12,6 +12,8 @@ Result = TypeVar("Result")
 
 # The objects that the collector counts for one node.
 _PER_NODE = 5
+# So few objects hardly start a collection.
+_FEW = 500
 _NEVER = 1 << 30
 
 
@@ -52,17 +54,18 @@ def with_young_collections(
     @wraps(function)
     def sparing(*args: P.args, **kwargs: P.kwargs) -> Result:
         nonlocal allowance
-        before = gc.get_threshold()
-        if _thresholds.are_changed or not before[0] or before[2] == _NEVER:
-            return function(*args, **kwargs)
-        started = tick()
+        started, before = tick(), None
         try:
-            _thresholds.are_changed = True
-            gc.set_threshold(min(before[0] + allowance, _NEVER), before[1], _NEVER)
+            if not (0 < allowance < _FEW or _thresholds.are_changed):
+                young, middle, old = gc.get_threshold()
+                if young and old != _NEVER:
+                    before, _thresholds.are_changed = (young, middle, old), True
+                    gc.set_threshold(min(young + allowance, _NEVER), middle, _NEVER)
             return function(*args, **kwargs)
         finally:
-            _thresholds.are_changed = False
-            gc.set_threshold(*before)
+            if before is not None:
+                _thresholds.are_changed = False
+                gc.set_threshold(*before)
             allowance = learns * _PER_NODE * (tick() - started)
 
     return sparing

@@ -47,9 +47,9 @@ def broken(what: str, location: Location | None) -> GuardError:
     )
 
 
-def guard(value: Any, *, expected: Any, location: Location) -> Any:
+def guard(value: Any, *, expected: Any, location: Location, cause: str = "") -> Any:
     if not same_bits(value, expected):
-        raise broken(f"Python read {expected} from a node that is now {value}", location)
+        raise broken(cause or f"Python read {expected} from a node that is now {value}", location)
     return True
 
 

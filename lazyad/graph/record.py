@@ -51,7 +51,7 @@ def _recorded(
     bound: tuple[Node, ...] = (),
     extras: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Build the node of a call, and return an array that points at it."""
+    """Build the node of a call, and return an array that points at it. Few have `extras`."""
     node = Node()
     node.operator = operator
     node.inputs = inputs
@@ -64,8 +64,6 @@ def _recorded(
     node.active = active
     node.is_donatable = operator.in_place
     node.serial = node.computed = node.checked = tick()
-    if output is None:
-        node.computed = node.checked = 0
     if extras:
         for name, extra in extras.items():
             setattr(node, name, extra)
@@ -147,7 +145,8 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
         for k in uncopied:
             inputs[k] = capture_shared(values[k])
             values[k] = inputs[k].output
-    forward, device, extras = operator.forward, None, None
+    forward, device = operator.forward, None
+    extras: dict[str, Any] | None = None
     if state.debugs or devices_seen.any or not operator.trusted:
         device = _device_of(operator, inputs, params, scope) if devices_seen.any else None
         location = user_location() if state.debugs or not operator.trusted else None
@@ -175,6 +174,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
         return record_whole(operator, partial(_again, operator, params), inputs, params)
     else:
         output = shape = dtype = None
+        extras = {**(extras or {}), "computed": 0, "checked": 0}
         if operator.infer is not None and all(parent.shape is not None for parent in inputs):
             shape, dtype = operator.infer(*inputs, **params)
 
@@ -361,11 +361,15 @@ def read(array: Any, *, outside_too: bool = False, in_place: bool = False) -> An
     refresh(node)
     node.is_donatable = False
     if _may_replay(node) and (outside_too or local.state.scope):
-        params = {"expected": detached(on_host(node.output)), "location": user_location()}
-        guards.enforce(apply(guards.GUARD, (array,), params).node, outside_too=outside_too)
+        _guard(array, outside_too)
     elif node.sources & ledger.guarded:
         guards.note_use([node])
     return node.output if in_place or node.device is None else on_host(node.output)
+
+
+def _guard(array: Any, outside_too: bool, **cause: str) -> None:
+    params = {"expected": detached(on_host(array.node.output)), "location": user_location()}
+    guards.enforce(apply(guards.GUARD, (array,), params | cause).node, outside_too=outside_too)
 
 
 def _may_replay(node: Node) -> bool:
@@ -394,7 +398,8 @@ def _guard_failure(
     except Exception:
         return  # the shapes or the dtypes are to blame, and they never change
     settings = {"call": Recipe(operator, params, None, None, None, None), "error": type(error)}
-    read(apply(RAISES, list(map(wrap, inputs)), settings), outside_too=True)
+    cause = f"{operator.name} raised {type(error).__name__}, and no longer does"
+    _guard(apply(RAISES, list(map(wrap, inputs)), settings), True, cause=cause)
 
 
 def raises(*values: Any, call: Recipe, error: type) -> Any:

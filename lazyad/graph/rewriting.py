@@ -11,7 +11,7 @@ from typing import Any
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.nodes import Node, ancestors
 from lazyad.graph.record import apply
-from lazyad.graph.state import local, modes
+from lazyad.graph.state import local
 
 
 def last_uses(calls: Sequence[Any], kept: Container[Hashable]) -> list[list[Any]]:
@@ -92,11 +92,6 @@ def stopped_levels(node: Node) -> int:
     for parent in node.inputs:
         reaching |= parent.active
     return reaching & ~node.active
-
-
-def as_recorded(node: Node) -> modes:
-    """Return the modes in which making a call again stops the gradients that it stopped."""
-    return modes(allowed=local.state.allowed & ~stopped_levels(node))
 
 
 def again(call: Any, arguments: Sequence[Any]) -> Any:

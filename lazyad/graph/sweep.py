@@ -7,8 +7,7 @@ complete when its rules run. It adds in place only into buffers that it owns.
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from heapq import heappop, heappush
-from itertools import compress, repeat, zip_longest
-from operator import is_
+from itertools import compress, zip_longest
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from lazyad.graph.errstate import IGNORING, current_settings, set_settings
 from lazyad.graph.gradients import Structured, fit, passed_on, zeros_for
 from lazyad.graph.handles import ArrayNode, CachedNode, as_constant, as_gradient, as_operand, wrap
 from lazyad.graph.ledger import Source
-from lazyad.graph.nodes import Node, ancestors, leaf, outline_of
+from lazyad.graph.nodes import NO_PARAMS, Node, ancestors, leaf, outline_of
 from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.pruning import operands_read
 from lazyad.graph.record import apply, capture, unpack
@@ -96,6 +95,7 @@ class _Sweep:
         level, on_nodes, waiting, results = self.level, self.on_nodes, self.waiting, self.results
         state, queue = local.state, sorted(waiting)
         inspects = state.debugs or devices_seen.any
+        is_direct = not (on_nodes or devices_seen.any)
         operands_of = operands_as_nodes if on_nodes else _cached
         while queue:
             node, grad, grad_owned = waiting.pop(heappop(queue))
@@ -118,7 +118,7 @@ class _Sweep:
                 output, *values = operands_of(node)
                 parts = input_gradients(node, wanted, grad, output, values)
             # The first input comes last, since a write's rule reuses the incoming gradient for it.
-            position = len(inputs)
+            count = position = len(inputs)
             while position:
                 position -= 1
                 parent = inputs[position]
@@ -130,34 +130,41 @@ class _Sweep:
                     part = grad
                 elif rule is None:
                     continue
+                elif (
+                    is_direct
+                    and count < 3
+                    and node.params is NO_PARAMS
+                    and (y := node.output) is not None
+                    and (a := inputs[0].output) is not None
+                    and (b := inputs[count - 1].output) is not None
+                ):
+                    part = rule(grad, y, a, b) if count == 2 else rule(grad, y, a)
                 else:
-                    if operands is None:
-                        operands = operands_of(node)
-                    params = node.params
-                    part = rule(grad, *operands, **params) if params else rule(grad, *operands)
-                if part is None:
-                    continue
-                entry = waiting.get(key := -parent.serial)
-                if inspects and not isinstance(part, Structured):
-                    part = _on_the_way(part, node, position)
-                if entry is None:
+                    operands = operands or operands_of(node)
+                    part = rule(grad, *operands, **node.params)
+                is_dense = type(part) in _DENSE
+                if not is_dense:
+                    if part is None:
+                        continue
+                    is_dense = not isinstance(part, Structured)
+                if is_dense:
+                    if inspects:
+                        part = _on_the_way(part, node, position)
+                    if part.shape != parent.shape or part.dtype is not parent.dtype:
+                        part = fit(part, parent)
+                if (key := -parent.serial) not in waiting:
                     heappush(queue, key)
-                    total, owned = None, False
-                else:
-                    _, total, owned = entry
-                    if not owned and type(total) not in _DENSE and isinstance(total, Structured):
-                        total, owned = total.add_to(None, parent, False, False), True
-                        waiting[key] = parent, total, owned
-                if type(part) not in _DENSE and isinstance(part, Structured):
-                    if part.is_public and total is None and not keep and part.is_taken_by(parent):
+                    if is_dense or (part.is_public and not keep and part.is_taken_by(parent)):
                         waiting[key] = parent, part, False
                     else:
-                        waiting[key] = parent, part.add_to(total, parent, owned, grad_owned), True
+                        waiting[key] = parent, part.add_to(None, parent, False, grad_owned), True
                     continue
-                if part.shape != parent.shape or part.dtype is not parent.dtype:
-                    part = fit(part, parent)
-                if total is None:
-                    waiting[key] = parent, part, False
+                _, total, owned = waiting[key]
+                if not owned and type(total) not in _DENSE and isinstance(total, Structured):
+                    total, owned = total.add_to(None, parent, False, False), True
+                    waiting[key] = parent, total, owned
+                if not is_dense:
+                    waiting[key] = parent, part.add_to(total, parent, owned, grad_owned), True
                 elif owned and type(total) is ndarray and not on_nodes:
                     total += part
                 else:
@@ -166,18 +173,21 @@ class _Sweep:
 
 def _cached(node: Node) -> list[Any]:
     """List a node's output and then its inputs', with stand-ins for those that no rule reads."""
-    output, inputs = node.output, node.inputs
-    if len(inputs) < 3 and not devices_seen.any:
-        first, last = inputs[0].output, inputs[-1].output
-        if not (output is None or first is None or last is None):
-            return [output, first] if len(inputs) == 1 else [output, first, last]
-    values = [output, *[parent.output for parent in inputs]]
-    is_complete = not any(map(is_, values, repeat(None)))
+    values = [node.output]
+    is_complete = values[0] is not None
+    for parent in node.inputs:
+        values.append(value := parent.output)
+        if value is None:
+            is_complete = False
     if not (is_complete or (node.operator.partial and len(values) == 2)):  # a read needs none
         reads = operands_read(node)
         for k, item in enumerate((node, *node.inputs)):
-            if item.output is None and any(k in read for read in reads):
-                restore(item)
+            if item.output is not None:
+                values[k] = item.output
+                continue
+            for read in reads:
+                if k in read and item.output is None:
+                    restore(item)
             is_missing = item.output is None and type(item.shape) is tuple
             values[k] = stand_in(item.shape, item.dtype) if is_missing else item.output
     return list(map(_as_constant, values)) if devices_seen.any else values

@@ -111,6 +111,13 @@ def _sum(call: Call, tangents: Values, output: Any, values: Values) -> Any:
 def _product(call: Call, tangents: Values, output: Any, values: Values) -> Any:
     """A finite factor needs no care for zero times inf."""
     (of_a, of_b), (a, b) = tangents, values
+    if (
+        type(a) is type(b) is type(of_a) is type(of_b) is ndarray
+        and call.operator.function is np.multiply
+    ):
+        total = of_a * b + of_b * a
+        if not has_nan(total):
+            return total
     if of_b is None and type(b) in _FACTORS and 0 < abs(b) < inf:
         return of_a * b if call.operator.function is np.multiply else of_a / b
     is_scaled = of_a is None and type(a) in _FACTORS and 0 < abs(a) < inf
@@ -128,6 +135,10 @@ def _elementwise(call: Call, tangents: Values, output: Any, values: Values) -> A
     if not _PLAIN.issuperset(map(type, (output, *tangents, *values))):
         tangents = _without_saturated(call, tangents, output, values)
         return _marking_kink(call, _sum_of_rules(call, tangents, output, values), output)
+    return _elementwise_on_arrays(call, tangents, output, values)
+
+
+def _elementwise_on_arrays(call: Call, tangents: Values, output: Any, values: Values) -> Any:
     state = local.state
     try:
         state.defers_nan_checks = True
@@ -311,17 +322,20 @@ _BY_FAMILY: dict[str | None, Rule] = {
 
 
 @lru_cache(maxsize=1024)
-def own_rule(operator: Operator) -> Rule:
+def own_rule(operator: Operator, on_arrays: bool = False) -> Rule:
     """Choose the rule of one of lazyad's own operators. Its result has yet to be `fitted`."""
     if operator.tangent_rule is not None:
         return _declared
     if not (operator.rules or operator.family == "join"):
         return _transposed
     rule = _BY_FAMILY.get(operator.family, _transposed)
-    if rule is _elementwise and operator.function in _BY_FUNCTION:
+    if rule is not _elementwise:
+        return rule
+    if operator.function in _BY_FUNCTION:
         return _BY_FUNCTION[operator.function]
-    is_linear = operator.reads is not None and not any(operator.reads)
-    return _sum_of_rules if rule is _elementwise and is_linear else rule
+    if operator.reads is not None and not any(operator.reads):
+        return _sum_of_rules
+    return _elementwise_on_arrays if on_arrays else rule
 
 
 def tangent_of(

@@ -63,20 +63,21 @@ class ForwardLevel:
         # Transforms that are called later are inner ones, and do not follow the tangents.
         self._outer_levels = ledger.levels & ledger.live & ~self.bit
         self._allowed = local.state.allowed & ~self.bit
-        self._nodes: list[Any] = []
-        self._room = _FIRST_COMPACTION
+        #: Weak references to the nodes that depend on it, and how many may pile up.
+        self.nodes: list[Any] = []
+        self.room = _FIRST_COMPACTION
 
     def open(self, inputs: Sequence[Node], tangents: Sequence[Any]) -> None:
         for node, tangent in zip(inputs, tangents, strict=True):
             self._tangents.set(node, tangent)
-            self._nodes.append(ref(node))
+            self.nodes.append(ref(node))
         with ledger.lock:
             _running.update([*_running.levels, self])
 
     def close(self) -> None:
         with ledger.lock:
             _running.update(level for level in _running.levels if level is not self)
-        for node in survivors(self._nodes):
+        for node in survivors(self.nodes):
             self._tangents.set(node, None)  # a tangent that is a node may lead back to its value
             node.source = node.source or self.source  # its bit must not be reused
 
@@ -89,21 +90,13 @@ class ForwardLevel:
             raise found.error
         return found
 
-    def note(self, node: Node) -> None:
-        """Take a new node that depends on this level."""
-        self._nodes.append(ref(node))
-        if len(self._nodes) > self._room:
-            self._compact()
-        if node.active & self.bit and node.computed and not self._advance_quickly(node):
-            self._in_modes(self._advance, node)
-
-    def _compact(self) -> None:
+    def compact(self) -> None:
         scope = local.state.scope
-        for references in self._nodes, scope.recorded if scope and scope.recorded else []:
+        for references in self.nodes, scope.recorded if scope and scope.recorded else []:
             references[:] = [reference for reference in references if reference() is not None]
-        self._room = _FIRST_COMPACTION + 2 * max(len(self._nodes), len(references))
+        self.room = _FIRST_COMPACTION + 2 * max(len(self.nodes), len(references))
 
-    def _advance_quickly(self, node: Node) -> bool:
+    def advance_quickly(self, node: Node) -> bool:
         """Take the usual call: on plain arrays and tangents, with no other level. Tell if it is."""
         operator, key = node.operator, self._tangents.key
         if node.sources != self.bit or operator.family not in _USUAL or not operator.own_rules:
@@ -117,7 +110,7 @@ class ForwardLevel:
             values.append(parent.output)
         token = set_settings(IGNORING)
         try:
-            found = own_rule(operator)(node, tangents, node.output, values)
+            found = own_rule(operator, True)(node, tangents, node.output, values)
         except Exception:
             return False
         finally:
@@ -130,6 +123,10 @@ class ForwardLevel:
             found = np.array(found)
         setattr(node, key, found)
         return True
+
+    def advance(self, node: Node) -> None:
+        """Give a new node its tangent."""
+        self._in_modes(self._advance, node)
 
     def _in_modes(self, method: Any, node: Node) -> Any:
         state, settings = local.state, current_settings()
@@ -244,7 +241,11 @@ def _advance(node: Node) -> None:
     sources = node.sources
     for level in _running.levels:
         if sources & level.bit:
-            level.note(node)
+            level.nodes.append(ref(node))
+            if len(level.nodes) > level.room:
+                level.compact()
+            if node.active & level.bit and node.computed and not level.advance_quickly(node):
+                level.advance(node)
     if node.computed and not sources & ~forward_levels.bits:
         operator, inputs = node.operator, node.inputs
         is_ordinary = not (
