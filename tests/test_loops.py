@@ -387,3 +387,25 @@ def test_the_listings_show_a_loop(monkeypatch, capsys):
     compiled(function, *arrays)
     shown = capsys.readouterr().err
     assert all(part in shown for part in (" = parameter()", "while b", "swap b", "define i32"))
+
+
+@pytest.mark.parametrize("seed", range(LOOPS // 15))
+def test_gradients_of_random_nests(seed):
+    rng = np.random.default_rng([seed, int(os.environ.get("LAZYAD_SEED", "0")), 1])
+    block, state = random_regions.random_block(rng), random_regions.random_state(rng)
+    reals = tuple(k for k, array in enumerate(state) if array.dtype.kind == "f")
+
+    def loss(*state):
+        results = random_regions.program(block, random_regions.RECORDED)(*state)
+        return sum(np.sum(np.sin(results[k])) for k in reals)
+
+    def gradients(*state):
+        value, grads = la.value_and_grad(loss, reals)(*state)
+        return [value, *grads]
+
+    with on_threads(), patch.multiple(lanes, _LEAST_GAIN=0):
+        run = compiled(gradients, *state)
+    with patch.object(limits, "LEAST_REGION_CALLS", math.inf):
+        expected = gradients(*state)
+    for found, wanted in zip(run(), expected, strict=True):
+        assert_allclose(found, wanted, 1e-6, 1e-6, err_msg=str(block))
