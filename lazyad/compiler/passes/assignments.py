@@ -98,6 +98,7 @@ class _Writer:
         self.target, self.layout = target, partial(_layout, target=target)
         self.swaps: list[Swap] = []
         self.few = SHORT
+        self.carried: set[Buffer] = set()
 
     def points(self, shape: Shape, may_unroll: bool = True) -> tuple[Shape, tuple[Index, ...]]:
         return _points(shape, may_unroll, self.few)
@@ -137,7 +138,8 @@ class _Writer:
         order = None if in_c_order else self.layout(source.shape, body.reads, indices[0])
         if source.op == "copy" and source.attr == "packed":
             order = tuple(range(len(source.shape)))
-        buffer = Buffer(source.shape, source.dtype, order)
+        replaced = self._replaced(source, body, indices) if fresh and extents else None
+        buffer = replaced or Buffer(source.shape, source.dtype, order)
         targets = [Access(buffer, index, len(index)) for index in indices]
         statements = [Statement("store", *pair) for pair in zip(targets, values, strict=True)]
         # Fused with its source, a barrier would let all that follows it move up there as well.
@@ -145,6 +147,20 @@ class _Writer:
             body.assignment(statements, source.op == "copy" and source.attr == "barrier")
         )
         return buffer
+
+    def _replaced(self, tensor: Tensor, body: Body, indices: Sequence[Index]) -> Buffer | None:
+        """Return the buffer of a carried array that a tensor can overwrite as it is computed."""
+        dying = [old for old in tensor.donated if tensor.block.loops and old.buffer in self.carried]
+        if not dying or tensor.op == "copy":
+            return None
+        # An earlier assignment that reads the neighbours could no longer be fused with this one.
+        alike = [s for s in self.steps if isinstance(s, Assignment) and s.extents == body.extents]
+        reads = [access for step in (body, *alike) for access, _ in step.reads]
+        for old in (t for t in dying if (t.shape, t.dtype) == (tensor.shape, tensor.dtype)):
+            own = [Access(old.buffer, index, len(index)) for index in indices]
+            if all(access in own for access in reads if access.buffer is old.buffer):
+                return old.buffer  # type: ignore[no-any-return]
+        return None
 
     def add(self, tensor: Tensor) -> None:
         op = tensor.op
@@ -222,6 +238,7 @@ class _Writer:
         carried = self._owned(firsts, tensor)
         for slot, buffer in zip(region.slots, carried, strict=True):
             slot.parameter.buffer, buffer.order = buffer, None
+        self.carried.update(carried)
         (block,) = region.blocks
         body = self.block(block)
         body += self._moves(block.tensors[-1].buffer, carried)

@@ -7,13 +7,14 @@ from math import inf, prod
 
 from lazyad.compiler.ir import affine
 from lazyad.compiler.ir.kernels import COSTS, ELEMENTWISE
-from lazyad.compiler.ir.tensors import FREE, SHORT, UNROLLED, Block, Program, Tensor
+from lazyad.compiler.ir.tensors import FREE, SHORT, UNROLLED, Block, Program, Tensor, is_uniform
 from lazyad.compiler.passes.scheduling import overwritten, schedule
 
 #: What a user of a tensor may demand of it.
 IN_MEMORY, IN_C_ORDER = 1, 2
 
-_GIVEN = frozenset({"input", "constant", "result", "parameter", "outcome"})
+_READ_ONLY = frozenset({"input", "constant"})
+_GIVEN = _READ_ONLY | {"result", "parameter", "outcome"}
 _ALWAYS_STORED = frozenset({"scan", "scatter", "check", "library", "python", "region", "yield"})
 _NOTHING: frozenset[Tensor] = frozenset()
 # Below this size a stored value stays in the cache, and is cheaper to load than to recompute.
@@ -144,6 +145,15 @@ def _may_stay_in_place(update: Tensor) -> bool:
     return True
 
 
+def _is_row(tensor: Tensor) -> bool:
+    """Tell whether a loop reads a contiguous part of an array, such as one step's part of a tape."""
+    if tensor.op != "gather" or not tensor.block.loops or tensor.size <= UNROLLED:
+        return False
+    source, *positions = tensor.args
+    is_dense = source.op != "input" or source.attr.is_dense
+    return is_dense and tensor.attr[0][-1][-1] == 1 and all(map(is_uniform, positions))
+
+
 def _decide(tensor: Tensor) -> None:
     op = tensor.op
     cost, depth, reads = COSTS.get(op, 1), 0, _NOTHING
@@ -155,7 +165,10 @@ def _decide(tensor: Tensor) -> None:
         cost += arg.cost
         depth = max(depth, arg.depth)
         reads |= arg.reads
-    if op in FREE:
+    if _is_row(tensor):  # it is as quick to read where it lies
+        stored = bool(tensor.demand) or tensor.last_use >= tensor.expires
+        cost, reads = 0, frozenset([tensor]) if reads else _NOTHING
+    elif op in FREE:
         cost -= 1
         is_small_part = op == "view" and 2 * tensor.size < tensor.args[0].size
         stored = bool(tensor.demand) or (is_small_part and tensor.last_use >= tensor.expires)
@@ -223,13 +236,15 @@ def _find_donations(block: Block, live: set[Tensor]) -> None:
                 _find_donations(inner, set(live))
             live |= inside
         elif not tensor.in_place and _may_stay_in_place(tensor) and tensor.args[0] not in live:
-            tensor.in_place = tensor.args[0].op not in ("input", "constant")
+            tensor.in_place = tensor.args[0].op not in _READ_ONLY
         elif tensor.in_place:
             live |= _loaded(tensor.args[1:])
+        loaded = _loaded(tensor.args)
+        # In a loop, an array that is computed point by point may take the place of an operand.
+        is_pointwise = block.loops and not tensor.in_place and tensor.op not in _ALWAYS_STORED
+        offered = sorted(loaded, key=lambda t: t.position) if is_pointwise else overwritten(tensor)
         tensor.donated = [
-            arg
-            for arg in overwritten(tensor)
-            if arg.stored and arg not in live and arg.op not in ("input", "constant")
+            arg for arg in offered if arg.stored and arg not in live and arg.op not in _READ_ONLY
         ]
-        live |= _loaded(tensor.args)
+        live |= loaded
         live.discard(tensor)

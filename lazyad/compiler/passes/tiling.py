@@ -155,8 +155,15 @@ class _Candidate:
         ]
         least = ceil(_LEAST_REUSE / max(min(reuses, default=_LEAST_REUSE), 1))
         least = _SHORTEST_RUN if self.cuts_rows() else least
+        # Of an array with a computed position, such as a tape, only a part is touched.
+        rows = {
+            access.buffer: min(prod(nest.extents), prod(access.buffer.shape))
+            for nest, _ in self.members
+            for access in (*nest.loads, *(s.target for s in nest.stores))
+            if access and access.computed
+        }
         sizes = {
-            buffer: prod(buffer.shape) * buffer.dtype.itemsize
+            buffer: (rows.get(buffer) or prod(buffer.shape)) * buffer.dtype.itemsize
             for buffer, found in self.slabs.items()
             if all(isinstance(slab, tuple) for slab in found)
         }
