@@ -29,6 +29,7 @@ from lazyad.graph.record import apply
 from lazyad.ops.control.primitives import UNBOUNDED, UNFILLED, record_loop
 from lazyad.ops.python_numbers import ARITHMETIC, MATH, TRUNCATE, python_number
 from lazyad.replay import limits
+from lazyad.scipy.linalg import banded
 
 LOOPS = int(os.environ.get("LAZYAD_LOOPS", "60"))
 
@@ -228,6 +229,21 @@ def test_an_op_with_no_lowering_is_called_from_the_loop():
     assert_allclose(run(), by_numpy(function, *arrays))
     assert run.plan.summary.fallbacks.total() == 1
     assert "a loop of 7 steps" in run.plan.summary.kernels
+
+
+@pytest.mark.parametrize("counts", [(1, 1), (2, 1), (0, 2), None])
+def test_an_implicit_step_calls_lapack_itself(counts):
+    def function(bands, u):
+        solve = partial(banded.solve_banded, counts) if counts else banded.solveh_banded
+        return repeat(5, lambda _, u: [solve(bands, np.sin(u))], u)
+
+    lower, upper = counts or (0, 2)
+    bands, u = np.full((lower + upper + 1, 9), 0.3) + np.arange(9) / 50, np.ones((9, 2))
+    bands[upper] = 2
+    run = compiled(function, bands, u)
+    assert not run.plan.calls_python
+    assert_allclose(run(), by_numpy(function, bands, u))
+    assert run(0 * bands, u) is None
 
 
 @pytest.mark.parametrize("endless_step", [None, 0, 63])

@@ -146,7 +146,7 @@ def _may_stay_in_place(update: Tensor) -> bool:
 
 
 def _is_row(tensor: Tensor) -> bool:
-    """Tell whether a loop reads a contiguous part of an array, such as one step's part of a tape."""
+    """Tell whether a loop reads a contiguous part of an array, such as a step's part of a tape."""
     if tensor.op != "gather" or not tensor.block.loops or tensor.size <= UNROLLED:
         return False
     source, *positions = tensor.args
