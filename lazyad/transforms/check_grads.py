@@ -72,6 +72,10 @@ def _check_value(f: Function, outline: Any, point: Sequence[Any], traced: Sequen
         expected = flatten(f(*unflatten(outline, [x.copy() for x in point])))[0]
     except (AttributeError, LazyadError):  # it is written for nodes alone
         return
+    except ValueError as error:
+        if "Unsupported device" in str(error):  # only a node's to_device reaches a GPU
+            return
+        raise
     if len(expected) != len(traced):
         raise GradientCheckError(f"a plain call gives {len(expected)} arrays, not {len(traced)}")
     for position, pair in enumerate(zip(traced, expected, strict=True)):
