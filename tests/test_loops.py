@@ -346,6 +346,12 @@ def test_a_python_int_takes_the_type_of_an_array_that_can_hold_it():
     assert run(np.ones(3, np.int8), np.int64(200)) is None
 
 
+def test_python_ints_are_compared_natively():
+    run = compiled(lambda a, b: [np.less(python_number(a), python_number(b))], 1, 2)
+    assert run() == [True]
+    assert not run.plan.calls_python
+
+
 def test_remainders_are_exact():
     rng = np.random.default_rng(0)
     b = np.exp(rng.uniform(-50, 50, 4000))

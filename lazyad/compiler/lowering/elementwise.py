@@ -92,6 +92,8 @@ def select(program: Program, operands: Sequence[Any], dtype: Any) -> Tensor:
 def _loop(ufunc: Any, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
     """Return the dtypes of the inputs and the output with which NumPy would run a ufunc."""
     typed = [np.dtype(kind) if isinstance(kind, str) else kind for kind in kinds]
+    if all(kind is int for kind in kinds):  # NumPy would compare these as objects
+        typed = [np.dtype(int)] * len(kinds)
     dtypes: tuple[Any, ...] = ufunc.resolve_dtypes((*typed, None))
     if len(set(dtypes[:-1])) > 1 or any(dtype.char not in DTYPES for dtype in dtypes):
         raise NoLoweringError
