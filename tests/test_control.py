@@ -127,6 +127,22 @@ def test_a_read_through_a_view_costs_only_what_it_reads(read):
     assert all(op.outputs[0].size <= 18 or op.operator.in_place for op in loop.blocks[0].ops)
 
 
+@pytest.mark.parametrize("steps", [0, 40, 64, 150])
+def test_outer_products_are_summed_by_matrix_products(steps):
+    def loss(control, w):
+        def step(k, h):
+            return np.True_, np.sin(np.tanh(w @ h + k) @ w + 1)
+
+        return np.sum(control.loop(la.constant(steps), step, [w[0]], 200)[1] ** 2)
+
+    w = np.random.default_rng(0).normal(size=(33, 35)) / 6
+    found, expected = (la.grad(lambda w, c=c: loss(c, w))(w) for c in (Regions, WrittenOut))
+    assert_allclose(found, expected, atol=1e-12)
+    _, backward = expanded(lambda w: loss(Regions, w), w)
+    (loop,) = [op for op in backward.ops if op.blocks]
+    assert all(op.blocks or op.outputs[0].form.shape != w.shape for op in loop.blocks[0].ops)
+
+
 def _second_gradient(f, p, v):
     return la.grad(lambda p: np.sum(np.sin(la.grad(f)(p)) * v))(p)
 

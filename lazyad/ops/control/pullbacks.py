@@ -24,6 +24,7 @@ from lazyad.ops.control.adjoints import Adjoints
 from lazyad.ops.control.blocks import Block, Var, free_in, integer
 from lazyad.ops.control.budget import memory_budget
 from lazyad.ops.control.dependence import mark_active
+from lazyad.ops.control.outer_products import buffer_outer_products
 from lazyad.ops.control.primitives import BRANCH, FLAG, LOOP, STEP
 from lazyad.ops.control.reverse import Reversal
 from lazyad.ops.control.simplifying import simplify
@@ -53,6 +54,7 @@ def _reversed(graph: Subgraph, wanted: Flags, seeded: Flags, budget: int) -> tup
         adjoints.add(var, seed)
     Reversal(anchor).pull(forward, adjoints, budget)
     backward.results = list(map(adjoints.take_dense, inputs))
+    buffer_outer_products(backward)
     forward.ops[:0] = head.ops
     return forward, backward
 

@@ -194,9 +194,7 @@ class Reversal:
     ) -> tuple[list[Op], int]:
         """Append a region's reverse. Return the ops to run in its place, and their memory."""
         inner = list(walk([region]))[1:]
-        # A loop that may end early tends to end long before a generous bound.
-        reruns = {op for op in inner if op.bound > _MANY_STEPS and not op.is_counted}
-        reruns |= {op for op in inner if op.bound >= UNBOUNDED}
+        reruns = {op for op in inner if op.bound >= UNBOUNDED or _is_open_ended(op)}
         while True:
             nest = _Nest(self, region, adjoints, reruns, budget // 2)
             room = max(budget - nest.rerun_bytes, budget // 2)
@@ -230,6 +228,12 @@ class Reversal:
             checkpointed.run_forward()
         checkpointed.run_backward(adjoints, pull_segment, is_stack=schedule.is_stack or has_run)
         return checkpointed.forward.ops, schedule.nbytes + nest.rerun_bytes
+
+
+def _is_open_ended(op: Op) -> bool:
+    """Tell whether a loop is likely to end long before its bound, and is cheap to start again."""
+    is_generous = op.bound > _MANY_STEPS and not op.is_counted
+    return is_generous and sum(var.size for var in op.outputs) <= _MANY_STEPS
 
 
 def _scaled(seed: Any, total: Any) -> Any:
