@@ -275,3 +275,16 @@ def test_an_overflow_that_the_value_survives_does_no_harm(mode):
     expected = [0, 0.25, 0, 0, -1 / np.e, 0]
     assert_allclose(mode(tangent(f, ones))(x), expected)
     assert_allclose(mode(la.jacobian(f))(x) @ ones, expected)
+
+
+def test_a_large_plain_array_counts_as_it_was():
+    def f(x):
+        factors = np.ones(5000)
+        for _ in range(3):
+            x = x * factors
+            factors += 1
+        return x
+
+    ones = np.ones((2, 5000))
+    assert_array_equal(tangent(f, ones[0])(ones[0]), 6)
+    assert_array_equal(la.vmap(lambda v: tangent(f, v)(np.ones(5000)))(ones), 6)

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from numpy import generic, ndarray
 
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric, same_bits
-from lazyad.graph.nodes import Node, leaf
+from lazyad.graph.nodes import Annotation, Node, leaf
 
 #: Copying a smaller array is quicker than looking for an earlier copy.
 SHARED_BYTES = 1 << 15
@@ -20,6 +20,7 @@ CACHED_NUMBERS = frozenset({float, int})
 number = lru_cache(maxsize=1024, typed=True)(leaf)
 # By the place and the layout of the original.
 _copies: WeakValueDictionary[Any, Node] = WeakValueDictionary()
+_is_lent = Annotation[bool]("is lent")
 
 
 def capture(data: Any) -> Node:
@@ -31,8 +32,18 @@ def capture(data: Any) -> Node:
     return leaf(as_numeric(data, copy=True))
 
 
-def capture_shared(data: ndarray[Any, Any]) -> Node:
-    """Do the same for the input of a call, which nobody will write to."""
+def lent(data: Any) -> Node:
+    """Make a constant of a large array without copying it. It must be `owned` if it is kept."""
+    node = leaf(as_numeric(data, copy=False))
+    _is_lent.set(node, True)
+    return node
+
+
+def owned(given: Node) -> Node:
+    """Return a constant that may be kept in place of a lent one, and any other node as it is."""
+    if not _is_lent.get(given):
+        return given
+    data = given.output
     key = data.__array_interface__["data"][0], data.shape, data.strides, data.dtype
     node = _copies.get(key)
     # Temporaries come and go at one address, and one element tells most of them apart.

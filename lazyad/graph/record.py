@@ -16,9 +16,9 @@ from numpy import dtype, float64, generic, ndarray
 
 from lazyad.errors import DeviceError, LazyadError, located, user_location
 from lazyad.graph import guards
-from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric, detached
+from lazyad.graph.arrays import PYTHON_NUMBERS, detached
 from lazyad.graph.cache import Recipe, forward_of, refresh, run_partial
-from lazyad.graph.capturing import CACHED_NUMBERS, SHARED_BYTES, capture, capture_shared, number
+from lazyad.graph.capturing import CACHED_NUMBERS, SHARED_BYTES, capture, lent, number, owned
 from lazyad.graph.devices import devices_seen, on_host
 from lazyad.graph.errstate import errors_are_raised
 from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, CachedNode, attach, wrap
@@ -123,7 +123,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
             parent = number(arg)
         elif type(arg) is ndarray and arg.nbytes >= SHARED_BYTES:
             uncopied += (len(inputs),)
-            parent = leaf(as_numeric(arg, copy=False))
+            parent = lent(arg)
         else:
             parent = capture(arg)
         inputs.append(parent)
@@ -143,7 +143,7 @@ def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = N
     keeps_inputs = sources & ~forward_levels.bits if ready else sources
     if uncopied and (keeps_inputs or type(operator.function) is not np.ufunc):
         for k in uncopied:
-            inputs[k] = capture_shared(values[k])
+            inputs[k] = owned(inputs[k])
             values[k] = inputs[k].output
     forward, device = operator.forward, None
     extras: dict[str, Any] | None = None
@@ -297,6 +297,8 @@ def _device_of(
             parent.sources & ledger.live and not (scope and scope.is_staging)
         )
         is_node = is_node and (parent.computed or not parent.sources & placeholder_sources.bits)
+        # So are the counter and the flags of a loop that is being recorded.
+        is_node = is_node and (parent.computed or parent.shape != ())
         is_elsewhere = parent.device is not device and (parent.device or is_node)
         if is_elsewhere and type(parent.output) is not float:
             other = parent.device.name if parent.device else "cpu"

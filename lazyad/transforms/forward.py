@@ -15,6 +15,7 @@ from numpy import ndarray
 
 from lazyad.errors import UnsupportedError, located
 from lazyad.graph.cache import refresh
+from lazyad.graph.capturing import owned
 from lazyad.graph.devices import devices_seen
 from lazyad.graph.errstate import IGNORING, current_settings, reset_settings, set_settings
 from lazyad.graph.escapes import survivors
@@ -185,6 +186,8 @@ class ForwardLevel:
                 tangents[position] = None
             elif type(tangent) is not ndarray and isinstance(tangent, ArrayNode):
                 on_nodes = True
+        if on_nodes:
+            node.inputs = inputs = tuple(map(owned, inputs))  # the tangent's graph keeps them
         if not on_nodes:
             output, values = node.output, [parent.output for parent in inputs]
         elif operator.partial or operator is PICK:
@@ -279,9 +282,7 @@ def _may_be_looked_at(node: Node) -> bool:
             return False
     else:
         return False
-    for parent in inputs:
-        if not parent.sources and type(parent.output) is ndarray:
-            parent.output = np.array(parent.output)  # `apply` has spared itself this copy
+    node.inputs = tuple(map(owned, inputs))
     _distance.set(node, distance)
     return True
 
