@@ -18,7 +18,7 @@ from lazyad.graph.debugging import checked
 from lazyad.graph.devices import OnDevice
 from lazyad.graph.leaves import exposure, notice_writes
 from lazyad.graph.ledger import ledger, tick
-from lazyad.graph.nodes import Node, ancestors, describe
+from lazyad.graph.nodes import Annotation, Node, ancestors, describe
 from lazyad.graph.state import local
 
 
@@ -155,7 +155,7 @@ def state_of(node: Node) -> str:
         notice_writes(node.sources)
     if not node.computed:
         return "empty"
-    replayed = max((run.moment for run in node.runs), default=0)
+    replayed = max((run.moment for run in runs.get(node) or ()), default=0)
     stale = may_be_stale(node) and ledger.changed_since(replayed, node.sources)
     return "stale" if stale and node.inputs else ""
 
@@ -197,11 +197,15 @@ class Run:
         self.values: Sequence[Any] = ()
 
 
+#: The compiled replays that stand in for a node's cache.
+runs = Annotation[tuple[Run, ...]]("runs")
+
+
 def cached_output(node: Node) -> Any:
     """Return the output as of the latest computation, however stale that is by now."""
     if node.sources & ledger.guarded:
         guards.note_use([node])
-    run = max(node.runs, key=lambda run: run.moment, default=None)
+    run = max(runs.get(node) or (), key=lambda run: run.moment, default=None)
     if run is not None and run.moment > max(node.computed, node.checked):
         return _output_in(run, node)
     if not node.computed:

@@ -13,7 +13,10 @@ from lazyad.graph.arrays import PYTHON_NUMBERS, AbstractNode, Shape, as_numeric,
 from lazyad.graph.cache import cached_output, refresh
 from lazyad.graph.devices import OnDevice, on_host
 from lazyad.graph.ledger import ledger
-from lazyad.graph.nodes import Node, ancestors, leaf, number_type
+from lazyad.graph.nodes import Annotation, Node, ancestors, leaf, number_type
+
+#: A weak reference to the gradient as a node.
+grad_vars = Annotation[Any]("grad_var")
 
 
 class UnknownShapeError(EmptyNodeError):
@@ -99,7 +102,7 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
     @property
     def grad_var(self) -> Any:
         """The gradient as a node, after `backward(create_graph=True)`; else None."""
-        return self.node.grad_var and self.node.grad_var()
+        return (reference := grad_vars.get(self.node)) and reference()
 
     @grad_var.setter
     def grad_var(self, grad: Any) -> None:
@@ -110,7 +113,8 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
         grad = as_gradient(grad, self.node, "the gradient given")
         refresh(grad.node)
         self.grad = detached(grad.node.output)
-        self.held_gradient, self.node.grad_var = grad, ref(grad)
+        self.held_gradient = grad
+        grad_vars.set(self.node, ref(grad))
         return None
 
     @property
@@ -130,7 +134,8 @@ class ArrayNode(AbstractNode, np.lib.mixins.NDArrayOperatorsMixin):
 
     def cleargrad(self) -> None:
         node = self.node
-        node.grad = node.grad_var = self.held_gradient = None
+        node.grad = self.held_gradient = None
+        grad_vars.set(node, None)
 
     def __reduce__(self) -> Any:
         node = self.node

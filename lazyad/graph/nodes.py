@@ -88,8 +88,6 @@ class Node(AbstractNode):
     grad: Any = None
     #: None for the host.
     device: Any = None
-    #: A weak reference to the gradient as a node.
-    grad_var: Any = None
     name: str | None = None
     location: Location | None = None
     source: Source | None = None
@@ -103,8 +101,6 @@ class Node(AbstractNode):
     keeps_node = False
     #: What repeated calls of `forward` and `backward` on this node have prepared.
     replay: Any = None
-    #: The compiled replays that stand in for this node's cache.
-    runs: tuple[Any, ...] = ()
 
     def __repr__(self) -> str:
         return f"Node({self.operator or 'leaf'}, {len(self.inputs)} arguments)"

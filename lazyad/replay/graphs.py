@@ -15,7 +15,7 @@ from lazyad.extending import node_behind
 from lazyad.graph.arrays import AbstractNode, copied, detached, type_name
 from lazyad.graph.cache import cached_output, may_be_stale, refresh_all
 from lazyad.graph.gradients import zeros_for
-from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, extends, wrap
+from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, extends, grad_vars, wrap
 from lazyad.graph.leaves import exposure, notice_writes
 from lazyad.graph.ledger import ledger, random_sources, tick
 from lazyad.graph.nodes import Annotation, Node, Open, ancestors
@@ -122,13 +122,14 @@ def backward(
     with ledger.lock:
         for node, total in found.items():
             if create_graph:
-                earlier = node.grad_var() if node.grad_var else None
+                earlier = reference() if (reference := grad_vars.get(node)) else None
                 earlier = node.grad if earlier is None else earlier
                 _keep_as_node(node, total if earlier is None else total + earlier)
                 continue
             if node.grad is not None:
                 total += node.grad
-            node.grad, node.grad_var = total, None
+            node.grad = total
+            grad_vars.set(node, None)
 
 
 def _seed(root: Node, grad: Any) -> Any:
@@ -158,9 +159,11 @@ def _scaled(seed: Any, scale: Any, root: Node) -> Any:
 def _keep_as_node(node: Node, total: Any) -> None:
     # The gradient's graph refers to `node`, so it is the user's array that holds it.
     array = wrap(node_of(total))
-    node.grad, node.grad_var = detached(copied(array.node.output)), None
+    node.grad = detached(copied(array.node.output))
+    grad_vars.set(node, None)
     if (owner := node.handle and node.handle()) is not None:
-        owner.held_gradient, node.grad_var = array, ref(array)
+        owner.held_gradient = array
+        grad_vars.set(node, ref(array))
 
 
 def differentiate(ys: Any, xs: Any, seeds: Any = None) -> list[Any]:

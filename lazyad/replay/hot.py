@@ -8,7 +8,7 @@ import numpy as np
 from numpy import asarray, ndarray
 
 from lazyad.errors import MissingRuleError
-from lazyad.graph.cache import Run, refresh_all, restore
+from lazyad.graph.cache import Run, refresh_all, restore, runs
 from lazyad.graph.collector import without_collection
 from lazyad.graph.devices import OnDevice
 from lazyad.graph.errstate import errors_are_raised
@@ -82,7 +82,7 @@ class _Compiled:
         self.run = Run(inputs)
         for node in order:
             if node in varying and node.inputs and node is not root:
-                node.runs = (*(run for run in node.runs if run.is_current), self.run)
+                runs.set(node, (*(run for run in runs.get(node) or () if run.is_current), self.run))
 
     def __call__(self, root: Node, values: list[Any]) -> list[Any] | None:
         """Replay, update the root's cache and return the gradients."""

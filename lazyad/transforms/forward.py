@@ -187,18 +187,12 @@ class ForwardLevel:
             elif type(tangent) is not ndarray and isinstance(tangent, ArrayNode):
                 on_nodes = True
         if on_nodes:
-            node.inputs = inputs = tuple(map(owned, inputs))  # the tangent's graph keeps them
-        if not on_nodes:
-            output, values = node.output, [parent.output for parent in inputs]
-        elif operator.partial or operator is PICK:
-            count = len(operator.rules)
-            output, values = None, [None] * count + list(map(wrap, inputs[count:]))
-        else:
-            output, *values = operands_as_nodes(node)
-        if on_nodes:
+            output, *values = _operands(node)
             state.lazy = _is_staging() and (
                 operator.family in REGIONS or not node.computed or any(map(is_pending, tangents))
             )
+        else:
+            output, values = node.output, [parent.output for parent in inputs]
         is_donated = is_new and operator.in_place and inputs[0].output is None
         try:
             found = tangent_of(node, tangents, output, values, is_donated=is_donated)
@@ -227,6 +221,15 @@ class _Running:
 
 
 _running = _Running()
+
+
+def _operands(node: Node) -> list[Any]:
+    """List a node's output and inputs for a rule that records its calls."""
+    node.inputs = tuple(map(owned, node.inputs))  # the tangent's graph will keep them
+    if not (node.operator.partial or node.operator is PICK):
+        return operands_as_nodes(node)
+    count = len(node.operator.rules)  # a second array for the base would stop its donation
+    return [None] * (1 + count) + list(map(wrap, node.inputs[count:]))
 
 
 def _is_staging() -> bool:
