@@ -115,6 +115,18 @@ class Loop:
         for tensor in carried:
             tensor.attr.values.append(following[tensor])
         program.leave()
+        unchanged = {t: t.attr.first for t in carried if following[t] is t}
+        for tensor, first in unchanged.items():
+            region.slots.remove(tensor.attr)
+            self.body.tensors.remove(tensor)
+            tensor.op, tensor.args, tensor.attr, tensor.block = (
+                "copy",
+                (first,),
+                None,
+                program.block,
+            )
+            program.block.tensors.append(tensor)
+        carried = [tensor for tensor in carried if tensor not in unchanged]
         last = dict(zip(carried, add_region(program, region), strict=True))
         steps = region.head
         if program.ranges.of(steps)[0] < 0:
@@ -123,7 +135,7 @@ class Loop:
             last[self.counter] = steps
         else:
             program.ranges.limit(last[self.counter], steps, region.bound, 0)
-        return last | {t: t.attr.first for t in carried if following[t] is t}
+        return last | unchanged
 
 
 def branch(

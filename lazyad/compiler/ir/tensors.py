@@ -339,6 +339,8 @@ class Program:
     def _simplified(self, op: str, dtype: Any, args: Sequence[Tensor]) -> Tensor | None:
         """Apply the identities that hold for NaN and inf too."""
         a, b = args[0], args[1]
+        if op == "where" and b is args[2]:
+            return b
         if a.op != "scalar" and b.op != "scalar":
             return None
         if op == "where":

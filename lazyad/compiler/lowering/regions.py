@@ -13,7 +13,7 @@ from lazyad.compiler.ir.tensors import BOOL, INDEX, Tensor
 from lazyad.compiler.lowering.complex_numbers import Pair
 from lazyad.compiler.lowering.stand_ins import StandIn, like
 from lazyad.graph.nodes import Node, describe
-from lazyad.graph.subgraphs import Subgraph
+from lazyad.graph.subgraphs import AS_NUMBER, AS_SCALAR, Subgraph
 from lazyad.ops.control.pullbacks import passes
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _passed_on(subgraph: Subgraph) -> list[int]:
     origins: list[Any] = list(range(len(subgraph.parameters) + len(subgraph.literals)))
     for (operator, settings, *_), inputs, _ in (call[:3] for call in subgraph.calls):
         given, origin = [origins[k] for k in inputs], len(origins)
-        if operator.family == "identity":
+        if operator.family == "identity" or operator in (AS_NUMBER, AS_SCALAR):
             origins.append(given[0])
         elif operator.family == "pick" and type(given[0]) is dict:
             origins.append(given[0].get(settings["position"], origin))
