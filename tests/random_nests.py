@@ -133,7 +133,8 @@ def _sum(rng, depth, levels):
 
     def run(control, s, counters):
         after = inner(control, s | {"b": s["a"]}, counters)
-        return s | {"b": s["b"] - after["b"] * after["x"][2]}
+        total = s["b"] - after["b"] * after["x"][2]
+        return s | {"b": np.where(after["a"] > -0.5, total, s["b"])[()] if depth > 1 else total}
 
     return run
 

@@ -143,6 +143,18 @@ def test_outer_products_are_summed_by_matrix_products(steps):
     assert all(op.blocks or op.outputs[0].form.shape != w.shape for op in loop.blocks[0].ops)
 
 
+def test_a_sum_with_selects_stores_nothing():
+    def loss(x):
+        def step(k, total):
+            return [np.where(at(x, k) > 0, total + np.exp(np.sin(at(x, k))), total)[()].copy()]
+
+        return 3 * repeat(len(x), step, ZERO)[0]
+
+    x = np.cos(np.arange(500.0))
+    assert stored_bytes(loss, x) == 0
+    assert_allclose(la.grad(loss)(x), 3 * (x > 0) * np.exp(np.sin(x)) * np.cos(x))
+
+
 def _second_gradient(f, p, v):
     return la.grad(lambda p: np.sum(np.sin(la.grad(f)(p)) * v))(p)
 
@@ -329,8 +341,8 @@ def test_examples_that_go_the_same_way_share_one_loop():
 def test_on_a_gpu(cupy, wrap):
     def loss(x):
         def step(k, y, total):
-            y = either(y[1] > 0.2, lambda: np.sin(y * x), lambda: put(y, [1], total))
-            return y, total + y[0] ** 2 + y[1]
+            y = either(at(y, k) > 0, lambda: np.sin(y * x), lambda: put(y, [k], total))
+            return y, total + at(y, k) ** 2
 
         return repeat(6, step, x, ZERO)[1]
 

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from lazyad.graph.subgraphs import AS_NUMBER, AS_SCALAR
+from lazyad.ops.arithmetic import ASTYPE
 from lazyad.ops.control.blocks import Block, Op, Var, copy_of
 from lazyad.ops.control.dependence import (
     drop_dead,
@@ -21,6 +22,7 @@ from lazyad.ops.control.dependence import (
 )
 from lazyad.ops.control.subscripts import read_from_base
 from lazyad.ops.indexing import GETITEM
+from lazyad.ops.views import COPY
 
 # Their settings are plain data, and their rules keep a zero gradient zero even against NaN. So it
 # does no harm to run one whose branch is never taken.
@@ -90,8 +92,10 @@ class _Pass:
     def _same_as(self, op: Op) -> Var | None:
         if op.operator.family == "identity" and not self.keeps_markers:
             return op.inputs[0]
-        if op.operator not in (AS_NUMBER, AS_SCALAR) or op.stops_gradient:
+        if op.stops_gradient:
             return None
+        if op.operator not in (AS_NUMBER, AS_SCALAR):
+            return op.inputs[0] if _changes_nothing(op) else None
         before = op.inputs[0].op
         if before is None or before.stops_gradient or before.operator not in (AS_NUMBER, AS_SCALAR):
             return None
@@ -139,6 +143,14 @@ class _Pass:
             self._op(new)
         self.renamed[op.outputs[0]] = same
         return True
+
+
+def _changes_nothing(op: Op) -> bool:
+    """Tell whether an op only turns a 0-d array into a scalar, or the reverse."""
+    is_move = op.operator.family in ("getitem", "view") or op.operator in (ASTYPE, COPY)
+    if not is_move or len(op.inputs) != 1 or op.inputs[0].is_number:
+        return False
+    return op.inputs[0].form == op.outputs[0].form and not op.inputs[0].form.shape
 
 
 def _identity(var: Var) -> Hashable:

@@ -10,6 +10,7 @@ from collections.abc import Container, Iterator
 
 import numpy as np
 
+from lazyad.ops.arithmetic import WHERE
 from lazyad.ops.control.blocks import Op, Var, walk
 from lazyad.ops.control.dependence import Vertex, varied_by
 
@@ -28,6 +29,8 @@ def _only_adds_to(op: Op, sums: Container[Vertex]) -> bool:
             if op.blocks:
                 ends = [block.results[k] for block in op.blocks] + op.inputs[k : k + op.is_loop]
                 is_kept = all(end in sums for end in ends)
+            elif op.operator is WHERE:
+                is_kept = not op.outputs[0].form.shape and all(v in sums for v in op.inputs[1:])
             else:
                 given = [var for var in op.inputs if var in sums]
                 is_kept = len(given) == 1 and given[0] in _addends(op)
@@ -56,7 +59,7 @@ def inner_sums(loop: Op, position: int) -> Iterator[tuple[Op, int]]:
     body = loop.blocks[0]
     sums, var = varied_by(body.ops, [body.parameters[position]]), body.results[position]
     while (op := var.op) is not None:
-        if not op.blocks:
+        if not op.blocks and op.operator is not WHERE:
             var = next(addend for addend in op.inputs if addend in sums)
         elif (k := sum_position(op)) is not None:
             yield op, k
