@@ -8,6 +8,7 @@ import pandas as pd
 import pint
 import pytest
 import xarray as xr
+from helpers import is_compiled, versions
 from numpy.testing import assert_allclose
 
 import lazyad as la
@@ -313,7 +314,14 @@ def set_pint(x):
     return total
 
 
+def stored(x, ratio):
+    values = np.zeros(N + 1)
+    values[0], values[1:] = x[0] * ratio, x * DATA
+    return values + np.array([x[1] * ratio, x[2]]).sum() + np.array([x * DATA, DATA]).sum()
+
+
 PINT = [
+    lambda x: stored(x, 1 * ureg.km / ureg.m),
     lambda x: (0.5 * ureg.Quantity(x[0], "kg") * ureg.Quantity(x, "km/h") ** 2).to("J"),
     lambda x: x * PIPES + ureg.m * x[0] - PIPES * float(x[1]),
     lambda x: (float(x[0]) / ureg.s * x[1] * ureg.m).to_base_units(),
@@ -343,6 +351,7 @@ def set_astropy(x):
 
 
 ASTROPY = [
+    lambda x: stored(x, 1 * u.km / u.m),
     lambda x: (0.5 * (x[0] * u.kg) * (x * u.km / u.h) ** 2).to(u.J),
     lambda x: x * LENGTHS + u.m * x[0] - LENGTHS * float(x[1]) + 3 * u.m,
     lambda x: (u.Quantity(x, "km") / (x[0] << u.h) + u.m / x[1] / u.s).si,
@@ -361,6 +370,56 @@ ASTROPY = [
     lambda x: u.Quantity([x[0] * u.m, 2 * u.km]),
     lambda x: x[0] if x[0] * u.km > 300 * u.m and isinstance(x * u.m, u.Quantity) else x[1],
     set_astropy,
+]
+
+
+class Signal(np.ndarray):
+    """It has named rows, and a product of its own."""
+
+    def __new__(cls, data, names):
+        signal = np.asarray(data).view(cls)
+        signal.names = names
+        return signal
+
+    def __array_finalize__(self, source):
+        self.names = getattr(source, "names", None)
+
+    def __getitem__(self, key):
+        return super().__getitem__(self.names.index(key) if isinstance(key, str) else key)
+
+    def __matmul__(self, other):
+        return np.ndarray.__mul__(self, other)
+
+    __rmatmul__ = __matmul__
+
+    @property
+    def power(self):
+        return float(np.mean(self**2))
+
+
+STEADY = Signal(np.arange(9.0).reshape(3, 3), "abc")
+
+
+def signal(x):
+    return Signal(x.reshape(3, 3), "abc")
+
+
+def set_signal(x):
+    made = signal(x).copy()
+    made[0] = made["c"] * 2
+    made += x[0]
+    return made
+
+
+SUBCLASSES = [
+    lambda x: np.sin(signal(x) - 1)["b"] + signal(x).T.copy()["a"],
+    lambda x: x[0] * STEADY + STEADY * signal(x) - x[:3],
+    lambda x: signal(x) @ STEADY + x[:3] @ STEADY + x[:3] @ signal(x),
+    lambda x: signal(x).power * isinstance(signal(x), Signal) * (type(signal(x)) is Signal),
+    lambda x: np.concatenate([signal(x), STEADY]) * np.linalg.norm(signal(x)),
+    lambda x: np.asarray(signal(x)) @ np.asanyarray(signal(x)).sum(0).view(np.ndarray),
+    lambda x: np.ndarray.__new__(Signal, (N,), float, x * x).power,
+    set_signal,
 ]
 
 
@@ -404,6 +463,114 @@ def table(cases):
     return pytest.mark.parametrize("f", cases, ids=ids)
 
 
-@table(PANDAS + XARRAY + PINT + ASTROPY)
+@table(PANDAS + XARRAY + PINT + ASTROPY + SUBCLASSES)
 def test_as_in_a_plain_call(f):
     check(f)
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda x: column(x).describe()["mean"], "Series.describe"),
+        (lambda x: column(x).rolling(3).corr(DATA).sum(), "Rolling.corr"),
+        (lambda x: dated(x).interpolate("pchip").sum(), "interpolate"),
+        (lambda x: (x * GAPPY.astype("Float64")).sum(), "astype"),
+        (lambda x: field(x).interp(lat=15.0).sum(), "xarray's interp"),
+        (lambda x: (PIPES ** x[0]).magnitude[0], "exponent"),
+        (lambda x: (LENGTHS ** x[0]).value[0], "exponent"),
+        (lambda x: (x[0] * u.mag(u.m)).value, "logarithmic"),
+        (lambda x: (x[0] * u.m).insert(0, 1 * u.m), "no .insert"),
+    ],
+)
+def test_what_cannot_keep_its_meaning_is_refused(f, message):
+    with pytest.raises(la.LazyadError, match=message):
+        la.grad(f)(POINTS[0])
+
+
+@pytest.mark.parametrize(
+    ("f", "error"),
+    [
+        (lambda x: column(x)["absent"], KeyError),
+        (lambda x: x[:2] * DATA, ValueError),
+        (lambda x: column(x) > DATA.sort_index(), ValueError),
+        (lambda x: x[0] * ureg.m + ureg.s * 1, pint.DimensionalityError),
+        (lambda x: x[0] * u.m + 1 * u.s, u.UnitConversionError),
+        (lambda x: float(x[0] * u.m), TypeError),
+    ],
+)
+def test_a_librarys_own_errors_stay(f, error):
+    for run in f, la.grad(f):
+        with pytest.raises(error) as caught:
+            run(POINTS[0])
+        assert not isinstance(caught.value, la.LazyadError)
+
+
+def test_an_attribute_computed_from_the_data_is_refused():
+    class Measured(np.ndarray):
+        def __array_finalize__(self, source):
+            self.length = np.linalg.norm(np.asarray(self))
+
+    with pytest.raises(la.LazyadError, match="Measured"):
+        la.grad(lambda x: x.view(Measured).length)(POINTS[0])
+
+
+def test_a_method_without_a_rule_runs_where_no_gradient_flows():
+    step = la.jit(lambda x: column(x).describe()["std"])
+    for x in POINTS:
+        assert step(x) == pytest.approx(column(x).std())
+
+
+def test_one_plan_serves_any_values_and_gaps():
+    def loss(x):
+        clipped = (x * DATA).clip(upper=2).where(x * DATA > 1)
+        return clipped.groupby(KEYS).std().sum() + clipped.rolling(3, 1).mean().median()
+
+    step = la.jit(la.value_and_grad(loss))
+    for x in *POINTS, np.where(np.arange(N) == 2, np.nan, POINTS[0]):
+        assert step(x)[0] == pytest.approx(loss(x))
+    assert len(versions(step)) == 1 and is_compiled(step)
+
+
+def test_a_labelled_argument_keeps_its_labels():
+    gradient = la.grad(lambda s: s["a"] * s.mean())(GAPPY)
+    assert_allclose(gradient[-1], GAPPY.mean() + GAPPY["a"] / GAPPY.count())
+    assert_allclose(la.grad(lambda a: a.sel(lat=20).sum())(FIELD).sum(1), [0, 3, 0])
+
+
+def test_other_transforms_give_plain_derivatives():
+    assert_allclose(la.jacobian(lambda k: (k * DATA).cumsum())(2.0), DATA.cumsum())
+    assert_allclose(la.hessian(lambda k: (k * GAPPY).var())(2.0), 2 * GAPPY.var())
+    assert_allclose(la.vmap(lambda x: column(x).mean())(POINTS), [column(x).mean() for x in POINTS])
+    assert la.vmap(lambda k: k * LENGTHS)(np.ones(2)).unit == u.km
+
+
+def test_outside_a_scope():
+    k = la.Variable(2.0)
+    total = (k * GAPPY).std() + np.sin(np.ones(1) * u.deg * k).value[0] + (k * HOLED).mean().data
+    total.backward()
+    assert_allclose(k.grad, GAPPY.std() + np.cos(np.radians(2)) * np.pi / 180 + HOLED.mean())
+
+
+def test_a_node_stored_in_shared_memory_is_seen():
+    def f(x):
+        data = FIELD.copy()
+        data.values[0] = x[:3]
+        return data.mean()
+
+    check(f)
+
+
+def test_a_query_sees_the_callers_variables():
+    def f(x):
+        least = 1  # noqa: F841
+        return frame(x).query("n >= @least").b.sum()
+
+    assert_allclose(la.grad(f)(POINTS[0]), 2 * POINTS[0] * (TABLE.n >= 1))
+
+
+def test_jit_follows_a_registrys_settings():
+    registry = pint.UnitRegistry()
+    step = la.jit(lambda k: (k * registry.m).to_base_units().magnitude)
+    assert step(1.0) == step(1.0) == step(1.0) == 1
+    registry.default_system = "cgs"
+    assert step(1.0) == 100

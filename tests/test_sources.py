@@ -199,3 +199,9 @@ def test_a_notebook_cell(monkeypatch):
     for statement in ast.parse(SCRIPT).body:
         exec(compile(ast.Module([statement], []), file, "exec"), names)
     assert names["x"].grad.tolist() == [2, 3] and names["runs"] == 1
+
+
+def test_an_inner_function_without_source_finds_its_globals():
+    names = without_source("return la.grad(lambda t: K * math.sin(t))(x)")
+    names["la"] = la
+    assert la.grad(names["f"])(1.0) == pytest.approx(-2 * math.sin(1))

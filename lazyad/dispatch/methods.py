@@ -21,6 +21,7 @@ from lazyad.ops.declare import unsupported
 from lazyad.ops.deferring import deferred
 from lazyad.ops.gradient_free import carries_gradient, through_numpy
 from lazyad.ops.joining import as_array
+from lazyad.ops.labelled import is_simple_subclass, subclass_rules
 
 # In a scope, looking a name up in np costs a call.
 _reshape, _transpose = np.reshape, np.transpose
@@ -100,6 +101,9 @@ class _Methods:
         return result if order == "K" else views.copy(result, order)
 
     def view(self: Any, *args: Any, **kwargs: Any) -> Any:
+        kind = args[0] if len(args) == 1 and not kwargs else None if args else kwargs.get("type")
+        if kind is np.ndarray or (isinstance(kind, type) and is_simple_subclass(kind)):
+            return self[...] if kind is np.ndarray else subclass_rules().view(self, kind)
         if args or kwargs:
             return _without_gradient("view")(self, *args, **kwargs)
         return self[...]

@@ -16,7 +16,7 @@ from lazyad.ops.aliasing import View
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import UFUNCS
 from lazyad.ops.joining import as_array
-from lazyad.ops.labelled import labelled_rules
+from lazyad.ops.labelled import is_simple_subclass, labelled_rules
 from lazyad.ops.products import sparse_product
 from lazyad.ops.python_numbers import ARITHMETIC, OtherTypeError, python_number
 from lazyad.ops.squares import is_magnitude
@@ -54,6 +54,11 @@ _COMPARISONS = {
     "eq": np.equal,
     "ne": np.not_equal,
 }
+_REFLECTED = {ufunc: f"__r{name}__" for name, ufunc in _ARITHMETIC.items()}
+_REFLECTED |= {
+    ufunc: f"__{name}__"
+    for ufunc, name in zip(_COMPARISONS.values(), ("gt", "ge", "lt", "le", "eq", "ne"))
+}
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 
 
@@ -70,6 +75,12 @@ def defers_to(other: Any, is_scalar: bool) -> bool:
     return is_scalar and not (hasattr(kind, "__array__") or hasattr(kind, "__len__"))
 
 
+def _overrides_reflected(kind: type, ufunc: Any) -> bool:
+    """Python asks the right operand first if it is a subclass with a method of its own."""
+    name = _REFLECTED[ufunc]
+    return is_simple_subclass(kind) and getattr(kind, name) is not getattr(np.ndarray, name)
+
+
 def _with_other_type(ufunc: Any, self: Any, other: Any, is_reflected: bool) -> Any:
     if type(other) in SEQUENCES:
         if ufunc is np.multiply and self.dtype.kind in "biu" and is_scalar(self.node):
@@ -77,6 +88,8 @@ def _with_other_type(ufunc: Any, self: Any, other: Any, is_reflected: bool) -> A
         other = as_array(other)
     operands = (other, self) if is_reflected else (self, other)
     if (rules := labelled_rules[type(other)]) is not None:
+        if not is_reflected and _overrides_reflected(other.__class__, ufunc):
+            return NotImplemented
         return rules.apply(ufunc, operands, {})
     if not is_reflected and defers_to(other, is_scalar(self.node)):
         return NotImplemented

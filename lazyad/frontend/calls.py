@@ -26,6 +26,7 @@ from types import (
 from typing import Any, NamedTuple
 
 from numpy import generic, ndarray
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from lazyad.dispatch.exits import decisions
 from lazyad.dispatch.protocols import call_function
@@ -41,6 +42,7 @@ from lazyad.frontend.session import session
 from lazyad.frontend.sources import Definition, definition_of
 from lazyad.graph.handles import ArrayNode
 from lazyad.ops.declare import INTERCEPTS
+from lazyad.ops.labelled import is_simple_subclass
 
 Function = Callable[..., Any]
 
@@ -315,6 +317,8 @@ def _descriptor(callee: Any) -> Function:
     def call(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(instance, ArrayNode) and callee.__objclass__ is not object:
             return getattr(instance, callee.__name__)(*args, **kwargs)
+        if callee.__objclass__ is ndarray and hasattr(type(instance), "_lazyad_inherited"):
+            return instance._lazyad_inherited(callee.__name__)(*args, **kwargs)
         return routed(callee.__get__(instance))(*args, **kwargs)
 
     return call
@@ -334,6 +338,9 @@ def _slot(callee: Any) -> Function:
     """Route `array.__iadd__` and `super().__setattr__` as the operations that they are."""
     owner, name = callee.__self__, callee.__name__
     slot = vars(callee.__objclass__).get(name)
+    if is_simple_subclass(type(owner)) and name in vars(NDArrayOperatorsMixin):
+        by_ufunc = MethodType(routed(getattr(NDArrayOperatorsMixin, name)), owner)
+        return lambda *args: (by_ufunc if may_meet_node(args) else foreign.compiled(callee))(*args)
     operation = getattr(operator, name, None) if type(owner) is ndarray else slot
     return (
         functools.partial(ROUTES[id(operation)], owner)

@@ -273,11 +273,13 @@ def _changes_globals(code: CodeType) -> bool:
 def call_without_source(function: FunctionType, routed: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a function's own code, with the functions and modules among its globals routed."""
     code, before = function.__code__, refusals.count
+    # An inner function has the globals that the one around it was given here.
+    originals = getattr(function.__globals__, "originals", function.__globals__)
     for watch in session.watches:
-        watch.enter_unrewritten(code, function.__globals__)
+        watch.enter_unrewritten(code, originals)
         watch.expose([function])
     if not _changes_globals(code):
-        names, keywords = _Globals(function.__globals__, routed), function.__kwdefaults__
+        names, keywords = _Globals(originals, routed), function.__kwdefaults__
         function = FunctionType(code, names, None, function.__defaults__, function.__closure__)
         function.__kwdefaults__ = keywords
     try:

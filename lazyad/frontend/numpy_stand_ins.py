@@ -25,16 +25,19 @@ from lazyad.frontend.calls import (
     stands_in_for,
 )
 from lazyad.frontend.lookalikes import plain_type
-from lazyad.frontend.promotion import PROMOTED, all_live, can_promote, promote
+from lazyad.frontend.operations import as_data
+from lazyad.frontend.promotion import PROMOTED, all_live, can_promote, live, promote
 from lazyad.frontend.session import session
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.record import apply
+from lazyad.graph.state import local
 from lazyad.ops.declare import INTERCEPTS, UFUNCS
 from lazyad.ops.joining import as_array, holds_node
 from lazyad.ops.labelled import labelled_rules
 
 Function = Callable[..., Any]
 _DISPATCHER = type(np.sum)
+_UNFILLED = np.empty, np.empty_like
 
 
 def _holds_labelled_node(value: Any) -> bool:
@@ -47,6 +50,8 @@ def _holds_labelled_node(value: Any) -> bool:
 def _as_data(function: Function, value: Any) -> Any:
     """Do the part of NumPy's conversion of an argument that would run past the front end."""
     kind = type(value)
+    if kind in SEQUENCES and function in ON_NODES and _holds_labelled_node(value):
+        return [as_data(_as_data(function, item), is_element=True) for item in value]
     if kind is deque:
         return list(value) if holds_node(list(value)) else value
     if (
@@ -119,6 +124,9 @@ def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         result = function(*args, **kwargs)
     else:
         result = foreign.call_as_it_is(function, args, kwargs)
+    # What is recorded must not depend on stale memory, or no two recordings would be equal.
+    if local.state.lazy and function in _UNFILLED and can_promote(result):
+        result.fill(0)
     return as_new_buffer(function, result, values) if session.keeps_graph else result
 
 
@@ -170,6 +178,17 @@ def _scalar_type(kind: Any) -> None:
 
 for _kind in {np.dtype(letter).type for letter in "?bBhHiIlLqQefdFD"}:
     _scalar_type(_kind)
+
+
+@stands_in_for(ndarray.__new__)
+def _new_array(
+    kind: Any, shape: Any, dtype: Any = float, buffer: Any = None, *rest: Any, **named: Any
+) -> Any:
+    buffer = live(buffer)
+    is_whole = isinstance(buffer, ArrayNode) and not (rest or named) and buffer.flags.c_contiguous
+    if is_whole and buffer.dtype == dtype and buffer.size == np.prod(shape):
+        return buffer.reshape(shape).view(kind)
+    return foreign.compiled(ndarray.__new__)(kind, shape, dtype, buffer, *rest, **named)
 
 
 @stands_in_for(np.isscalar)

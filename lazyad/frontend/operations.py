@@ -31,11 +31,12 @@ from lazyad.frontend.lookalikes import identity_of, plain_type
 from lazyad.frontend.promotion import PROMOTED, can_promote, is_promoted, live, promote
 from lazyad.frontend.rewriting import HELPERS, NODE_ATTRIBUTES, helper
 from lazyad.frontend.session import session
+from lazyad.graph.arrays import stand_in
 from lazyad.graph.handles import ArrayNode, CachedNode, PythonNumber
 from lazyad.graph.variables import LeafNode, Parameter, Variable
 from lazyad.ops.aliasing import View
-from lazyad.ops.joining import holds_node
-from lazyad.ops.labelled import labelled_rules
+from lazyad.ops.joining import as_array, holds_node
+from lazyad.ops.labelled import is_simple_subclass, labelled_rules
 from lazyad.ops.subscripts import subscript
 
 Binary = Callable[[Any, Any], Any]
@@ -74,7 +75,9 @@ def _dispatched(name: str, reflected: str, native: Binary, a: Any, b: Any) -> An
     is_number = isinstance(a, int | float | complex) or plain_type(a) in (int, float, complex, bool)
     if right and not (left or is_number):  # NumPy's own method decides whether to give way
         is_scalar = issubclass(plain_type(a), np.generic)
-        gives_way = isinstance(a, ArrayNode | ndarray | np.generic) and defers_to(b, is_scalar)
+        is_subclass = plain_type(a) is ndarray and is_simple_subclass(plain_type(b))
+        is_array = isinstance(a, ArrayNode | ndarray | np.generic)
+        gives_way = is_subclass or (is_array and defers_to(b, is_scalar))
         right = right if gives_way else None
     attempts = [(left, a, b), (right, b, a)]
     if left and right and type(b) is not type(a) and isinstance(b, type(a)):
@@ -109,7 +112,7 @@ def _in_place(syntax: str, name: str) -> None:
         if kind in _DIRECT and type(b) in _DIRECT and kind is not ndarray and not PROMOTED:
             return native(a, b)
         a, b = live(a), live(b)
-        if can_promote(a) and (_brings_node(b) or session.interpreter is not None):
+        if can_promote(a) and (holds_node(b) or _holds_labelled_node(b) or session.interpreter):
             a = promote(a)
         if isinstance(a, ArrayNode | ndarray) and kind in _DIRECT:
             is_scalar = plain_type(a) is not ndarray
@@ -258,6 +261,8 @@ def _inherited(proxy: Any, name: str) -> Any:
         if name in vars(base):
             for watch in session.watches:
                 watch.attribute(base, name)
+            if base is ndarray and hasattr(type(proxy.__self__), "_lazyad_inherited"):
+                return proxy.__self__._lazyad_inherited(name)
             is_property = isinstance(member := vars(base)[name], property)
             if is_property and not isinstance(proxy.__self__, type):
                 return routed(member.fget)(proxy.__self__)
@@ -345,9 +350,11 @@ def set_item(value: Any, owner: Any, index: Any) -> Any:
         with _writing:
             if PROMOTED:
                 owner, index, value = live(owner), _live_index(index), live(value)
-            if can_promote(owner) and (
-                _brings_node(value) or _has_node(index) or session.interpreter
-            ):
+            if type(value) not in _DIRECT and _holds_labelled_node(value):
+                is_element = not np.ndim(stand_in(owner.shape, bool)[index])
+                value = as_data(value, is_element)
+            brings_node = holds_node(value) or _has_node(index) or session.interpreter
+            if brings_node and can_promote(owner):
                 owner = promote(owner)
             owner[index] = value
     elif kind not in _CONTAINERS and (setter := python_method(kind, "__setitem__")):
@@ -359,9 +366,17 @@ def set_item(value: Any, owner: Any, index: Any) -> Any:
     return owner
 
 
-def _brings_node(value: Any) -> bool:
+def _holds_labelled_node(value: Any) -> bool:
     rules = labelled_rules[type(value)]
-    return holds_node(value) or (rules is not None and rules.holds_node(value))
+    return rules is not None and bool(rules.holds_node(value))
+
+
+def as_data(value: Any, is_element: bool) -> Any:
+    """Take the node out of a labelled value. An element goes through float, which minds units."""
+    if not _holds_labelled_node(value):
+        return value
+    is_real = is_element and not np.ndim(value) and value.dtype.kind == "f"
+    return routed(float)(value) if is_real else as_array(value)
 
 
 @stands_in_for(operator.setitem)

@@ -1,7 +1,7 @@
 """Nodes inside labelled arrays and quantities, where the library's own code gives the meaning.
 
 There is a module for each of pandas, xarray, pint and astropy, which is imported when an object of
-that library is first met. Each has these functions:
+that library is first met, and one for plain subclasses of ndarray. Each has these functions:
 
 - `apply(function, args, kwargs)` runs a ufunc or a NumPy function on nodes and such objects;
 - `holds_node(obj)` tells whether there is a node inside;
