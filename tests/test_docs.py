@@ -36,6 +36,7 @@ def test_the_manual_builds_with_no_broken_link(tmp_path):
     [
         ("fit_ode", 2),
         ("stiff_kinetics", 3),
+        ("topology_optimisation", 0.16),
         ("inverse_heat", 0.12),
         ("gaussian_process", 0.1),
         ("hamiltonian_monte_carlo", 0.06),

@@ -16,7 +16,15 @@ from lazyad.ops.joining import as_array
 from lazyad.optimize.uncertainty import model_parameters, weights_for, whitened
 from lazyad.scipy.optimize.minima import gradient, minimum
 from lazyad.scipy.optimize.running import close_callbacks, form_of, read_result, run_solver
-from lazyad.scipy.solving import Arguments, Function, Run, as_tuple, result_of, solver_rule
+from lazyad.scipy.solving import (
+    Arguments,
+    Function,
+    Run,
+    as_tuple,
+    result_of,
+    solver_rule,
+    with_args,
+)
 
 #: Each takes the squares of the residuals, in units of f_scale.
 _LOSSES: dict[str, Function] = {
@@ -30,7 +38,7 @@ _LOSSES: dict[str, Function] = {
 
 def _cost(f: Function, x: Any, loss: Any = "linear", scale: Any = 1.0) -> Any:
     squares = (np.ravel(f(x)) / scale) ** 2
-    each = in_scope(loss)(squares)[0] if callable(loss) else _LOSSES[loss](squares)
+    each = loss(squares)[0] if callable(loss) else _LOSSES[loss](squares)
     return scale**2 * np.sum(each) / 2
 
 
@@ -53,9 +61,12 @@ def _jacobian(f: Function, x: Any) -> Any:
 def _least_squares(original: Function, arguments: Arguments) -> Any:
     form, box = form_of(arguments["x0"], is_vector=True), _box(arguments)
     args, kwargs = arguments.pop("args", ()), arguments.pop("kwargs", None)
+    if callable(loss := arguments.get("loss", "linear")):
+        start = as_array(arguments["x0"]).astype(REAL).ravel()
+        size = as_array(with_args(arguments["fun"], args, kwargs)(start)).size
+        loss = close_callbacks(arguments, "loss", Form((size,), REAL), ())
     f = close_callbacks(arguments, "fun jac", form, args, kwargs)
     run = run_solver(original, arguments, form, read_result)
-    loss = arguments.get("loss", "linear")
     cost = partial(_cost, f, loss=loss, scale=arguments.get("f_scale", 1.0))
     x = minimum(run, cost, original, box)
     makers: dict[str, Function] = {
@@ -108,6 +119,8 @@ def _fit_curve(original: Function, signature: Any, f: Function, jac: Any, **opti
 def _curve_fit(original: Function, arguments: Arguments) -> Any:
     if arguments.pop("nan_policy", None) is not None:
         raise unsupported("curve_fit's nan_policy", "Select the finite data first.")
+    if callable(arguments.get("loss")):
+        raise unsupported("curve_fit with a loss function", "Use least_squares.")
     model, jac, start = arguments["f"], arguments.setdefault("jac"), arguments.get("p0")
     xdata, ydata, sigma = arguments.pop("xdata"), arguments["ydata"], arguments.get("sigma")
     xdata = as_array(xdata).astype(REAL) if isinstance(xdata, list | tuple | np.ndarray) else xdata
