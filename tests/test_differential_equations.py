@@ -259,10 +259,15 @@ def test_a_right_hand_side_as_users_write_it(way):
         out[0], out[1] = y[1], -p[0] * math.sin(y[0]) + max(y[1], 0) * p[1]
         return out
 
+    def making(y, t, p):
+        slope = np.empty(2)
+        slope[0], slope[1] = y[1], -p[0] * y[0] * p[1]
+        return slope
+
     def from_a_table(y, t, p):
         return y[1], -p[0] * y[0] + p[1] * {0: 1.0}.get(int(t), 1.0)
 
-    for rhs in filling, from_a_table:
+    for rhs in filling, making, from_a_table:
         f = scalar(lambda p: integrate.odeint(rhs, [1, 0], TIMES, (p,)))  # noqa: B023
         assert_allclose(la.grad(f)(P), numerical_gradient(f, P, 1e-3), rtol=1e-4)
 

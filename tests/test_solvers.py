@@ -9,6 +9,7 @@ from scipy import integrate, optimize
 
 import lazyad as la
 from lazyad.implicit import custom_fixed_point, custom_minimum, custom_root
+from lazyad.ops.control.primitives import record_branch, record_loop
 
 P = np.array([0.7, 1.3])
 T = np.linspace(0, 2, 9)
@@ -253,7 +254,8 @@ def test_many_unknowns_need_no_matrix():
         (lambda p: optimize.brentq(lambda x: np.sign(x - p) + x / 9, 0, 3), "converge"),
         (lambda p: optimize.minimize(lambda x: (x[0] + x[1] - p) ** 2, [0, 0]).x[0], "singular"),
         (lambda p: integrate.quad(lambda x: p / x, 0, 1)[0], "converge"),
-        (lambda p: integrate.quad(lambda x: (p - x) ** -0.5, 0, p)[0], "change variables"),
+        (lambda p: integrate.quad(lambda x: (p - x) ** -0.5, 0, p)[0], "change of variables"),
+        (lambda p: integrate.quad(lambda x: (p - x) ** -0.05, 0, p)[0], "change of variables"),
         (lambda p: integrate.quad(lambda x: np.where(x < p, x, 0), 0, 3)[0], "jumps at 2,"),
         (lambda p: integrate.quad(lambda x: 1.0 if x < p else 0.0, 0, 3)[0], "jumps at 2,"),
         (la.grad(lambda p: integrate.quad(lambda x: abs(x - p), 0, 3)[0]), "jumps at 2,"),
@@ -264,6 +266,31 @@ def test_no_gradient_where_the_theorem_fails(f, cause):
     for step in la.grad(f), la.jit(la.grad(f)):
         with pytest.raises(la.SolverError, match=f"(?s)(?=.*{cause})(?=.*test_solvers.py)"):
             step(2.0)
+
+
+def test_a_gradient_is_more_accurate_than_a_rough_root():
+    def f(p):
+        return optimize.bisect(lambda x: x**3 - p, 0, 3, xtol=1e-3)
+
+    assert abs(f(8.0) - 2) > 1e-4 and la.grad(f)(8.0) == pytest.approx(1 / 12, rel=1e-6)
+
+
+def test_a_jump_is_found_inside_regions():
+    def f(p, height):
+        def integrand(x):
+            def ramp():
+                return [np.where(x < p, 0, height + x - p)[()]]
+
+            def add(k, total):
+                return np.True_, total + record_branch(k > 0, ramp, lambda: [total * 0])[0]
+
+            return record_loop(2, add, [x * 0])[1]
+
+        return integrate.quad(integrand, 0, 3)[0]
+
+    assert la.grad(f)(1.0, 0) == pytest.approx(-2)
+    with pytest.raises(la.SolverError, match="jumps at 1,"):
+        la.grad(f)(1.0, 1)
 
 
 def test_a_replay_checks_again():

@@ -2,7 +2,7 @@
 
 ROOT is the identity on a solution that a solver has found, and has that derivative in the nodes
 that the residual captures. Its rule is written on nodes and reads ROOT's own output, so it can be
-differentiated again. It first checks that the theorem applies there.
+differentiated again. It first checks that the theorem applies, and refines the solution by a step.
 
 A solution is a real vector. Any leading axes are those of a batch of separate problems.
 """
@@ -15,7 +15,7 @@ import numpy as np
 from lazyad.errors import Location, UnsupportedError, located, user_location
 from lazyad.graph.record import call
 from lazyad.graph.subgraphs import Form
-from lazyad.implicit.callbacks import SCALAR, Callback, by_rows, closed, pulled_back
+from lazyad.implicit.callbacks import Callback, by_rows, closed, pulled_back
 from lazyad.implicit.derivatives import Arrays, linearized, mapped
 from lazyad.implicit.hosted import hosted, is_active, no_gradient, run_pinned
 from lazyad.ops.declare import like_first, primitive
@@ -118,8 +118,11 @@ def _singular(equations: Equations) -> Exception:
 
 
 @np.errstate(all="ignore")
-def _check(equations: Equations, x: Any, allowed: Any, *params: Any) -> tuple[float]:
-    """Raise unless x is a simple root. Two Newton steps from one residual agree only near one."""
+def _check(equations: Equations, x: Any, allowed: Any, *params: Any) -> tuple[Any]:
+    """Give the way to the exact root, and raise unless that is near and simple.
+
+    Two Newton steps from one residual, at x and at the root, agree only if it is.
+    """
     remedy = "Start nearer to the solution, or give the solver more iterations or less tolerance."
     if allowed < 0:
         cause = "it did not converge to where it is clear which bounds and constraints hold"
@@ -138,7 +141,8 @@ def _check(equations: Equations, x: Any, allowed: Any, *params: Any) -> tuple[fl
     change = np.abs(again - step)[..., : equations.checked]
     if not (change <= _LARGEST_CHANGE * own.max(-1, keepdims=True) + 1e-15 * largest).all():
         raise _singular(equations)
-    return (1.0,)
+    # A step could cross a kink, whose multiplier holds for one side only.
+    return (step if equations.checked == x.shape[-1] else np.zeros(x.shape),)
 
 
 def _adjoint_residual(f: Callback, multiplier: Any, g: Any, *args: Any) -> Arrays:
@@ -165,7 +169,7 @@ def _root_rule(
     f, positions = equations.residual, tuple(k for k, w in enumerate(wanted[1:]) if w and k)
     f.verify()
     if equations.checked:
-        g = g * hosted(_check, [equations], [SCALAR], found, allowed, *params)[0]
+        x = x - hosted(_check, [equations], [Form.of(x)], found, allowed, *params)[0]
     if equations.linear_solve is None:
         matrix = f.derive(jacobian_of, (), x, *params)[1]
         multiplier = np.linalg.solve(matrix.mT, g[..., None])[..., 0]

@@ -46,7 +46,7 @@ from lazyad.scipy.solving import (
     with_args,
 )
 
-_EPSILON = np.finfo(float).eps
+_LOOSEN = "Loosen the tolerance, raise `limit`, or name the difficult places in `points`."
 
 
 class _Integral(NamedTuple):
@@ -83,11 +83,38 @@ def _inner_point(a: Any, b: Any) -> Any:
 
 
 @np.errstate(all="ignore")
+def _check(
+    integral: _Integral,
+    a_varies: bool,
+    b_varies: bool,
+    converged: Any,
+    a: Any,
+    b: Any,
+    *params: Any,
+) -> tuple[float]:
+    """Raise if the integral has not converged, or if its integrand grows towards a moving limit."""
+    for varies, end, other in (a_varies, a, b), (b_varies, b, a):
+        if varies and np.isfinite(end) and a != b:
+            edge, inner = nudged(end, other), _inner_point(a, b)
+            places = edge, end + 1e4 * (edge - end), inner
+            at_edge, nearby, within = (
+                np.abs(integral.integrand.run(x, *params)[0]) for x in places
+            )
+            if not (at_edge <= 1.01 * nearby + 1e-3 * within).all():
+                raise integral.refusal(
+                    "its integrand, or a derivative of that, is not finite at a limit that varies",
+                    "Use a change of variables that makes the limit a constant.",
+                )
+    if not converged:
+        raise integral.refusal("it did not converge", _LOOSEN)
+    return (1.0,)
+
+
+@np.errstate(all="ignore")
 def _integrate(
     integral: _Integral,
     source: Callback,
     positions: Sequence[int],
-    converged: Any,
     points: Any,
     wvar: Any,
     a: Any,
@@ -95,12 +122,6 @@ def _integrate(
     *params: Any,
 ) -> tuple[Any]:
     """Integrate the derivative of `source`, whose arguments at `positions` vary."""
-    remedy = (
-        "Loosen the tolerance or raise `limit`. If the integrand is singular at a limit that\n"
-        "varies, change variables so that the limit is fixed."
-    )
-    if not np.all(converged):
-        raise integral.refusal("the integral did not converge", remedy)
     seen = []
 
     def f(x: float) -> Any:
@@ -118,7 +139,7 @@ def _integrate(
         values, _, report = integrate.quad_vec(f, a, b, full_output=True, **options)
         is_good = report.status in (0, 2)  # 2: rounding errors are all that is left
     if not (is_good and np.isfinite(values).all()):
-        raise integral.refusal("the integral of its derivative did not converge", remedy)
+        raise integral.refusal("the integral of its derivative did not converge", _LOOSEN)
     ends = [nudged(*pair) for pair in ((a, b), (b, a)) if np.isfinite(pair[0])]
     grid = partial(np.unique, [*seen, *ends])
     place = moving_jump(
@@ -154,32 +175,24 @@ def _integral_rule(
     if dict(integral.options).get("weight") and any(wanted[3:6]):
         what = "the derivative of quad with `weight`, in wvar or in a limit,"
         raise unsupported(what, "Write the weight into the integrand.")
-    for k, limit, other in (4, a, b), (5, b, a):
+    g = g * hosted(_check, (integral, *wanted[4:6]), [SCALAR], converged, a, b, *params)[0]
+    for k, sign, limit, other in (4, -1, a, b), (5, 1, b, a):
         if wanted[k]:
             at_limit = np.where(np.isfinite(limit), f(nudged(limit, other), *params)[0], 0)
-            found[k] = np.sum(g * at_limit) * (2 * k - 9)
-    # Even if only a limit varies, this checks that the integral has converged.
-    positions = tuple(k for k, is_wanted in enumerate(wanted[5:]) if is_wanted and k)
-    if not positions:
-        checked = hosted(_require, [integral], [SCALAR], converged)[0]
-        return [part if part is None else part * checked for part in found]
+            found[k] = sign * np.sum(g * at_limit)
+    if not (positions := tuple(k for k, is_wanted in enumerate(wanted[6:], 1) if is_wanted)):
+        return found
     # One integral serves every cotangent of a number, and its tolerance is that of the number.
     seed, factor = (np.ones(g.shape), g.reshape(())) if g.size == 1 else (g, 1.0)
     slopes = integral._replace(integrand=f.derived(_slopes, (a, seed, *params), positions))
     layout = Layout.of([params[k - 1] for k in positions])
     given = points, wvar, a, b, seed, *params
     form = Form((sum(layout.sizes),), REAL)
-    (total,) = hosted(_integrate, (slopes, f, positions), [form], converged, *given)
+    (total,) = hosted(_integrate, (slopes, f, positions), [form], *given)
     total = call(INTEGRAL, total, np.True_, *given, integral=slopes)
     for k, part in zip(positions, layout.nested(total * factor)):
         found[5 + k] = part
     return found
-
-
-def _require(integral: _Integral, converged: Any) -> tuple[float]:
-    if not np.all(converged):
-        raise integral.refusal("the integral did not converge", "Loosen the tolerance.")
-    return (1.0,)
 
 
 def integral(value: Any, *inputs: Any, integral: _Integral) -> Any:
@@ -247,8 +260,6 @@ def _quad_vec(original: Function, arguments: Arguments) -> Any:
 
     def solve(given: Arguments) -> Any:
         value, error, report = original(**given | {"f": for_scipy(given["f"])}, full_output=True)
-        if report.status == 1 and not is_full:
-            warnings.warn(report.message, integrate.IntegrationWarning, stacklevel=2)
         return value, error, report.status in (0, 2), dict(vars(report))
 
     f = arguments["f"] = closure_of(function, SCALAR)

@@ -1,6 +1,6 @@
 """Roots and fixed points."""
 
-from functools import partial
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,11 +103,12 @@ def _fsolve(original: Function, arguments: Arguments) -> Any:
     f = close_callbacks(arguments, "func fprime", form, as_tuple(arguments.pop("args", ())))
 
     def read(found: Any) -> Any:
-        # Without full_output it only warns, and the check of the gradient has the last word.
-        x, info, status, message = found if is_full else (found, {}, 1, "")
+        x, info, status, message = found
+        if status != 1 and not is_full:
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return x, status == 1, info | {"status": status, "message": message}
 
-    run = run_solver(partial(original, full_output=is_full), arguments, form, read)
+    run = run_solver(original, arguments | {"full_output": True}, form, read)
     x = _root(run, f, original)
     if not is_full:
         return x
