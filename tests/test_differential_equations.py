@@ -219,6 +219,21 @@ def test_the_result_is_scipys():
         la.grad(lambda p: swung(p, t_eval=[1, 9]).y[0, 0])(P)
 
 
+def test_writes_to_the_result_act_as_on_scipys():
+    def f(p):
+        found = swung(p, t_eval=None, rtol=1e-4)
+        angle, last = found.y[0], found.y[:, -1]
+        last[0] += p[0]
+        before = angle[-1], found.y[..., -1].sum(), np.sum(angle)
+        angle *= 2
+        last[1] = 7
+        found.y[1] -= 1
+        return np.concatenate([before, last, angle, found.y[1]])
+
+    assert_allclose(la.vjp(f, P)[0], f(P), rtol=1e-9)
+    assert_allclose(la.jit(f)(P), f(P), rtol=1e-9)
+
+
 @pytest.mark.parametrize("method", ["RK45", "BDF"])
 def test_a_failure_is_reported_as_scipy_does_and_has_no_gradient(method):
     def solved(p):

@@ -285,4 +285,6 @@ def result_of(run: Run, kind: type, makers: Mapping[str, Function], **known: Any
     def field(name: str) -> Any:
         return makers[name]() if name in makers else run.field(name)
 
+    # The makers must not see what the caller writes to the solution.
+    known = {name: np.copy(x) if np.ndim(x) else x for name, x in known.items()}
     return deferred(kind, run.names, field, **known)

@@ -5,7 +5,6 @@ else that SciPy reports comes from SciPy's own run on the recorded right-hand si
 place only if one of those things is read. An event's time is a root of the event's function.
 """
 
-from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,9 +14,8 @@ from scipy.integrate._ivp.ivp import MESSAGES, OdeResult
 from scipy.optimize import OptimizeResult
 
 from lazyad.errors import Location, SolverError, located
-from lazyad.graph.handles import CachedNode
-from lazyad.graph.nodes import Node
-from lazyad.graph.subgraphs import Form, as_node
+from lazyad.frontend.calls import may_meet_node
+from lazyad.graph.subgraphs import Form
 from lazyad.implicit.callbacks import REAL, SCALAR, Closure
 from lazyad.implicit.hosted import (
     Bound,
@@ -34,13 +32,13 @@ from lazyad.optimize.vectors import as_vector
 from lazyad.scipy.integrate.flow import Flow, differentiable, solution
 from lazyad.scipy.integrate.limits import as_time
 from lazyad.scipy.integrate.marching import System
+from lazyad.scipy.integrate.steps import Steps
 from lazyad.scipy.integrate.trajectories import Problem, remembered
 from lazyad.scipy.solving import (
     FLAG,
     Arguments,
     Function,
     Run,
-    as_now,
     closure_of,
     deferred,
     for_scipy,
@@ -116,7 +114,6 @@ def _odeint(original: Function, arguments: Arguments) -> Any:
         raise ValueError("Initial condition y0 must be one-dimensional and real.")
     is_reversed = not arguments.pop("tfirst", False)
     equation = _Equation((lambda t, y: function(y, t)) if is_reversed else function, y0)
-    # A Jacobian only steers the solver's iterations, and the derivatives use the exact one.
     arguments |= {"func": equation.closure, "y0": equation.y0, "t": times, "Dfun": None}
 
     def solve(given: Arguments) -> Any:
@@ -136,44 +133,6 @@ def _odeint(original: Function, arguments: Arguments) -> Any:
     equation.prepare(problem, atol, times[0])
     rows = equation.attached(run.outputs[0], run.outputs[1], times)
     return (rows, result_of(run, OptimizeResult, {})) if is_full else rows
-
-
-class _Steps(CachedNode):
-    """An array whose last axis is over SciPy's steps, and so has a length that needs a guard.
-
-    It is made when it is first used, since most programs want only its last element.
-    """
-
-    __slots__ = ("last", "made", "make")
-
-    def __init__(self, make: Function, last: Function) -> None:
-        self.make, self.last, self.layout = as_now(make), as_now(last), None
-        self.made: Node | None = None
-
-    @property
-    def node(self) -> Node:
-        if self.made is None:
-            self.made = as_node(self.make())
-        return self.made
-
-    @node.setter
-    def node(self, node: Node) -> None:
-        self.made = node
-
-    def __getitem__(self, index: Any) -> Any:
-        items = index if type(index) is tuple else (index,)
-        if self.made is None and all(type(item) in (int, slice, type(...)) for item in items):
-            last = self.last()
-            is_whole = len(items) == last.ndim + 1 or (... in items and items[-1] is not ...)
-            if is_whole and items[-1] == -1:
-                return last[items[:-1]] if items[:-1] else last
-            if len(items) == last.ndim == 1 and type(index) is int:
-                return _Steps(lambda: CachedNode.__getitem__(self, index), lambda: last[index])
-        return super().__getitem__(index)
-
-    def __iter__(self) -> Iterator[Any]:
-        is_rows = self.made is None and self.last().ndim
-        return map(self.__getitem__, range(len(self.last() if is_rows else self)))
 
 
 class _DenseOutput(integrate.OdeSolution):  # type: ignore[misc]
@@ -267,6 +226,8 @@ class _Solve:
         ]
         self.has_events, method = events is not None, arguments.pop("method", "RK45")
         self.is_dense = arguments.pop("dense_output", False)
+        # A Jacobian only steers the solver's iterations, and the derivatives use the exact one.
+        jac = arguments.pop("jac", None)
         options, method = replaced(pinned, arguments), _NAMES.get(method, method)
         self.data = options | {"fun": equation.closure, "t_span": (self.start, self.bound)}
         self.data |= {"y0": equation.y0, "method": method, "t_eval": self.times}
@@ -275,7 +236,7 @@ class _Solve:
             "events": self.events if self.has_events else None,
         }
         self.is_own = method in _OWN_METHODS and not (self.has_events or equation.closure.is_opaque)
-        self._solve(*self._problem(method, options))
+        self._solve(*self._problem(method, options, jac))
 
     def _event(self, event: Function, args: Any) -> tuple[Closure, dict[str, Any]]:
         function, names = with_args(event, args), ("terminal", "direction")
@@ -286,9 +247,11 @@ class _Solve:
         )
         return closure, {name: getattr(event, name) for name in names if hasattr(event, name)}
 
-    def _problem(self, method: Any, options: Arguments) -> tuple[Problem, Any]:
-        size, jac = self.equation.form.shape[0], self.data.pop("jac", None)
-        hint = options.get("jac_sparsity", jac if sparse.issparse(jac) else None)
+    def _problem(self, method: Any, options: Arguments, jac: Any) -> tuple[Problem, Any]:
+        size = self.equation.form.shape[0]
+        hint = options.get(
+            "jac_sparsity", jac if sparse.issparse(jac) and not may_meet_node([jac]) else None
+        )
         pattern = _pattern(size, hint, options.get("lband"), options.get("uband"))
         if method in ("BDF", "Radau") and pattern is not None:
             self.data["jac_sparsity"] = pattern
@@ -361,9 +324,8 @@ class _Solve:
         """The times between the first and the last are constants, at which the state is taken."""
         size = self.count(lambda result: len(select(result)))
         times = self.fetch(select, Form((size,), REAL))
-        return np.concatenate(
-            [self.start[None], times[1:-1], self.last_time[None]][: 3 if size > 1 else 1]
-        )
+        parts = [self.start[None], times[1:-1], self.last_time[None]]
+        return np.concatenate(parts if size > 1 else parts[:1])
 
     @cached_property
     def _times_reached(self) -> Any:
@@ -376,7 +338,6 @@ class _Solve:
             return self.rows.T
         return self.states(lambda result: result.y, self._times_reached).T
 
-    @cached_property
     def _last_state(self) -> Any:
         if self.is_own:
             return self.rows[0]
@@ -385,23 +346,25 @@ class _Solve:
     @property
     def t(self) -> Any:
         if self.times is None:
-            return _Steps(lambda: self._times_reached, lambda: self.last_time)
+            return Steps(lambda: np.copy(self._times_reached), lambda: self.last_time)
         return np.copy(self._times_reached)
 
     @property
     def y(self) -> Any:
         if self.times is None:
-            return _Steps(self._all_states, lambda: self._last_state)
+            return Steps(self._all_states, self._last_state)
         return self._all_states()
 
     @property
     def sol(self) -> Any:
         return _DenseOutput(self) if self.is_dense else None
 
-    @cached_property
+    @property
     def t_events(self) -> Any:
-        if not self.has_events:
-            return None
+        return list(map(np.copy, self._all_event_times)) if self.has_events else None
+
+    @cached_property
+    def _all_event_times(self) -> list[Any]:
         found = []
         for k in range(len(self.events)):
             size = self.count(lambda result, k=k: len(result.t_events[k]))
@@ -411,9 +374,11 @@ class _Solve:
 
     @property
     def y_events(self) -> Any:
-        return self.t_events and [
+        if not self.has_events:
+            return None
+        return [
             self.states(lambda result, k=k: result.y_events[k].T, times) if len(times) else times
-            for k, times in enumerate(self.t_events)
+            for k, times in enumerate(self._all_event_times)
         ]
 
     @cached_property
