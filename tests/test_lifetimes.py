@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lazyad as la
+from lazyad.frontend.session import session
 from lazyad.graph import leaves, record
 from lazyad.graph.ledger import ledger
 from lazyad.graph.state import State, local
@@ -115,7 +116,7 @@ def test_cyclic_garbage_is_collected():
 def test_ctrl_c_at_any_call_leaves_no_mode_behind(transform):
     def settings():
         modes = [getattr(local.state, name) for name in State.__slots__]
-        return modes, np.geterr(), gc.isenabled(), gc.get_threshold()
+        return modes, session.watches, np.geterr(), gc.isenabled(), gc.get_threshold()
 
     def calls_made(target):
         count = 0
@@ -129,13 +130,13 @@ def test_ctrl_c_at_any_call_leaves_no_mode_behind(transform):
         try:
             sys.setprofile(interrupt)
             step(X)
-        except KeyboardInterrupt:
-            pass
+        except KeyboardInterrupt as error:
+            last[:] = [error]  # as an interactive session keeps it, with its frames
         finally:
             sys.setprofile(None)
         return count
 
-    step = transform(lambda x: np.sum(x * x))
+    step, last = transform(lambda x: np.sum(x * x)), []
     expected, before = step(X), settings()
     for target in range(1, calls_made(0) + 1):
         calls_made(target)

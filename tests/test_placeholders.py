@@ -133,9 +133,19 @@ def test_feeds_and_variables_on_a_gpu(shape, cupy):
         assert_allclose(la.evaluate(grad, {x: feed}).get(), a.T @ np.cosh(a @ b) ** -2)
 
 
+def on_nodes(evaluate):
+    def run(feeds, generators):
+        with la.trace():
+            return [la.value(y) for y in evaluate(list(map(la.constant, feeds)), generators)]
+
+    return run
+
+
 @pytest.mark.parametrize(("function", "sample"), CASES)
 @pytest.mark.parametrize("is_open", [False, True], ids=["fixed", "open"])
-def test_ops_take_placeholders(function, sample, is_open):
+def test_ops_take_placeholders(function, sample, is_open, monkeypatch):
+    # test_ops.py compiles every sample, so here the graph is only run, on nodes.
+    monkeypatch.setattr("lazyad.placeholders.jit", on_nodes)
     call, arrays = prepare(function, sample)
     holes = [la.placeholder([None if is_open else n for n in a.shape], a.dtype) for a in arrays]
     try:

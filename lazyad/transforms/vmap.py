@@ -15,6 +15,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from lazyad.errors import Refusal, located
 from lazyad.frontend import purity, scoped
+from lazyad.frontend.session import session
 from lazyad.graph.arrays import as_numeric
 from lazyad.graph.escapes import make_escapes_constant
 from lazyad.graph.handles import ArrayNode, as_operand, wrap
@@ -130,12 +131,16 @@ def _mapped(
 ) -> tuple[list[Any], Outline]:
     scope, first, failure = local.state.scope, None, None
     assert scope is not None
-    with purity() as watch:
-        watch.reach([x for x in shared if not isinstance(x, ArrayNode)], "an argument")
-        try:
-            first = _FirstExample(fun, batches, scope)
-        except TypeError as error:
-            failure = error
+    watches = session.watches
+    try:
+        with purity() as watch:
+            watch.reach([x for x in shared if not isinstance(x, ArrayNode)], "an argument")
+            try:
+                first = _FirstExample(fun, batches, scope)
+            except TypeError as error:
+                failure = error
+    finally:
+        session.watches = watches  # Ctrl-C may skip the exit of the `with`
     is_pure = not watch.obstacle and all(array.node is node for _, array, node in borrowings)
     if failure is not None:
         # Compiled code, such as a generator that is seeded by the example, may take only numbers.
