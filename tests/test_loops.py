@@ -296,6 +296,46 @@ def test_lanes_that_are_not_in_use_neither_fail_nor_write(printed):
     assert run() is None
 
 
+def test_a_side_that_no_lane_takes_reads_nothing(printed):
+    def function(x, far):
+        def step(i, total):
+            def inner(k, total):
+                j = k + far
+                return [either(at(x, i) > 9, lambda: total + at(x, j), lambda: total)]
+
+            return repeat(3, inner, total)
+
+        return repeat(40, step, ZERO)
+
+    with patch.multiple(lanes, _LEAST_GAIN=0, _WORTH_SKIPPING=100):
+        run = compiled(function, np.ones(40), 1 << 58)
+    assert printed.lanes
+    assert run() == [0]
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u4", "i8", "u8"])
+def test_a_random_number_generator_stays_native(dtype):
+    def step(_, x):
+        x = x ^ (x << 5)
+        return [x ^ (x >> 3)]
+
+    def function(x):
+        return repeat(20, step, x)
+
+    x = np.array([1, 77, -3]).astype(dtype)
+    run = compiled(function, x)
+    assert not run.plan.calls_python
+    assert_array_equal(run(), by_numpy(function, x), strict=True)
+
+
+def test_a_fallback_is_handed_a_python_int():
+    def function(x):
+        return repeat(30, lambda k, x: [np.sin(x) + np.ldexp(x, python_number(-(k % 7)))], x)
+
+    x = np.linspace(0, 1, 5, dtype=np.float32)
+    assert_allclose(compiled(function, x)(), by_numpy(function, x), rtol=1e-5)
+
+
 NUMBERS = {
     int: [0, 1, -1, 7, -3, 1 << 31, 3037000500, (1 << 63) - 1, -(1 << 63)],
     float: [0.0, -0.0, 1.0, -1.0, 0.3, -2.5, 800.0, 1e300, math.inf, -math.inf, math.nan],

@@ -217,7 +217,8 @@ class LanePrinter:
         self.together += cost * (self.width if is_by_lane and not args[-1].is_literal else 1)
         if op == "check":
             f.return_if(f.any(self._within(args[0])), literal(FAILED, "i32"))
-            self.passed.add(args[0])
+            # What is the same in all lanes is loaded even if none is in use, so it must stay safe.
+            self.passed.update(arg for arg in args if arg.lanes)
             return None
         if cost > 10 and self.mask is not None:
             # Whatever is in the unused lanes could send the whole vector down a slow path.

@@ -15,6 +15,7 @@ from lazyad.ops.declare import UFUNCS
 
 # A chain of n multiplications loses up to n / 2 ulp.
 _LARGEST_EXPANDED_POWER = 7
+_SHIFTS = {"left_shift": "multiply", "right_shift": "floor_divide"}
 _ON_BOOLEANS = {"add": "maximum", "multiply": "minimum"}
 
 
@@ -118,6 +119,8 @@ def apply_ufunc(program: Program, ufunc: Any, operands: Sequence[Any], name: str
         if args[1].op == "scalar" and (power := _power(Symbol(program, args[0]), args[1].attr)):
             return power.tensor
         name = "power"
+    if name in _SHIFTS and args[1].op == "scalar" and 0 <= args[1].attr < 8 * dtype.itemsize - 1:
+        name, args[1] = _SHIFTS[name], program.scalar(1 << int(args[1].attr), dtype, args[1].shape)
     is_special = name in SPECIAL and kind == "f" and program.target.calls_scipy
     if is_special or kind in ELEMENTWISE.get(name, ""):
         return program.map(name, dtype, *args)
