@@ -8,10 +8,12 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import fractions
 import functools
 import heapq
 import itertools
 import json
+import logging
 import math
 import numbers
 import operator
@@ -238,6 +240,15 @@ def aliases_in_containers(x):
     return mix(np.concatenate([held["all"], *held["tail"]])) + first * max(rest) + sum(data)
 
 
+def lists_of_written_arrays(x):
+    data, grid, items = np.ones(3), np.zeros((2, 3)), [0.0]
+    data[0] = x[0]
+    grid[:] = [data, data]
+    items[:] = data
+    items.extend(data)
+    return np.nansum(grid + (x + [data, data])) + np.nansum(items)  # noqa: RUF005
+
+
 def writes_by_function(x):
     a, b, c, d = np.zeros((4, 3))
     np.add(x, 1, a)
@@ -317,6 +328,10 @@ def objects(x):
     lambda x: x[0] * (0.2 < x[1] < 1) + x[1] * (x[0] in (0.3, 5) or 1) * (x[0] is not None),
     lambda x: sum([x[0]] * np.sum(x > 0.35)) + [1, 2, 3][np.argmax(x)] * x[1],
     lambda x: x[0] * len(f"{x[1]:.2f}") + x[2] * len(str(int(x[0]))),
+    lambda x: x[0] * len("%.2f, %d, %s" % (x[1], x[2], x.shape)),  # noqa: UP031
+    lambda x: mix(np.apply_along_axis(lambda row: row @ x, 1, OUTER)),
+    lambda x: mix(np.piecewise(Y, [Y > 1], [lambda t: t * x[0], lambda t: t + x[1]])),
+    lambda x: mix(OUTER @ [x[0], 1, x[1]]) + mix([x[2], x[0], 2] / OUTER),
     attributes,
     managers,
     caught,
@@ -324,6 +339,7 @@ def objects(x):
     iterators_made_before_a_store,
     enumerated_in_two_dimensions,
     aliases_in_containers,
+    lists_of_written_arrays,
     writes_by_function,
     sorted_in_place,
     generators,
@@ -349,6 +365,18 @@ def test_threads_share_the_scope():
         return total + mix(out)
 
     assert_differentiates(f, X, Y)
+
+
+def test_nodes_can_be_logged(caplog, capsys):
+    def f(x):
+        stored = np.zeros(1)
+        stored[0] = x[0]
+        print(stored, f"{x[1]:.1f}")
+        logging.getLogger(__name__).warning("%.2f", x[2])
+        return x[0]
+
+    la.grad(f)(X)
+    assert capsys.readouterr().out == "[0.3] 1.1\n" and caplog.messages == ["2.00"]
 
 
 def test_a_cache_does_not_stand_in_for_a_gradient():
@@ -398,6 +426,10 @@ def suppressed(x):
     lambda x: {X[0]: 1.0}[x[0]],
     lambda x: {tuple(X): 1.0}.get(tuple(x), x[0]),
     lambda x: float(str(x[0])),
+    lambda x: np.float64(f"{x[0]:.17g}"),
+    lambda x: json.loads(json.dumps(x.tolist()))[0],
+    lambda x: float(fractions.Fraction(x[0])),
+    lambda x: int(math.frexp(x[0])[0] * 2**53) / 2**54,
     lambda x: float(json.loads(f"[{x[0]}]")[0]),
     lambda x: eval(f"2 * {x[0]}"),
     lambda x: np.frombuffer(x.tobytes())[0],

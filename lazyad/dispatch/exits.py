@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,9 @@ def _leaving(array: ArrayNode, target: str, *, outside_too: bool = False) -> Any
 def _whole_number(array: Any, rounding: Any) -> int:
     """Guard only the integer, which stays the same for many values."""
     rounded = rounding(array) + 0.0 if array.dtype.kind == "f" else array
-    return int(read(rounded, outside_too=True))
+    whole = int(read(rounded, outside_too=True))
+    # Such a float is whole already. Libraries for exact arithmetic take a mantissa this way.
+    return int(_leaving(array, "an exact integer")) if abs(whole) >= 2**52 else whole
 
 
 def _is_traced(array: ArrayNode) -> bool:
@@ -109,6 +112,27 @@ def _shown(array: ArrayNode) -> Any:
     """Return the value for printing. Under jit the text may be a result, so it is guarded."""
     scope = local.state.scope
     return read(array) if scope and scope.is_staging else on_host(cached_output(array.node))
+
+
+def _noted(array: ArrayNode, text: str) -> str:
+    """Remember a text that has all the digits of a number with a gradient."""
+    if local.state.scope and array.node.shape == () and carries_gradient(array):
+        with suppress(ValueError):
+            if float(text) == on_host(cached_output(array.node)):
+                shown.texts = (text.strip(), *shown.texts[:15])
+    return text
+
+
+def for_text(value: Any) -> Any:
+    """Return the value of a node that compiled code is about to format, and else the same."""
+    if not isinstance(value, ArrayNode):
+        return value
+    number = _shown(value)
+    for text in (
+        (str(number), f"{number:.17g}") if not value.shape and value.dtype.kind == "f" else ()
+    ):
+        _noted(value, text)
+    return number
 
 
 def _hide_from_astropy() -> None:
@@ -169,6 +193,8 @@ class _Exits:
         return np.round(self, ndigits)
 
     def __float__(self: Any) -> float:
+        if sys._getframe(1).f_globals.get("__name__") == "logging":  # it is formatting "%f"
+            return float(for_text(self))
         return float(_leaving(self, "a Python float or an element of a plain array"))
 
     def __complex__(self: Any) -> complex:
@@ -206,13 +232,10 @@ class _Exits:
         return id(self) >> 4
 
     def __format__(self: Any, spec: str) -> str:
-        return format(_shown(self), spec) if spec else str(self)
+        return _noted(self, format(_shown(self), spec)) if spec else str(self)
 
     def __str__(self: Any) -> str:
-        text = repr(self) if state_of(self.node) else str(_shown(self))
-        if local.state.scope and self.node.shape == () and carries_gradient(self):
-            shown.texts = (text, *shown.texts[:15])
-        return text
+        return repr(self) if state_of(self.node) else _noted(self, str(_shown(self)))
 
     @property
     def ctypes(self: Any) -> Any:

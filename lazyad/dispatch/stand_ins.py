@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from lazyad.dispatch.exits import refuse_parsing
 from lazyad.graph.handles import ArrayNode, is_scalar, wrap
 from lazyad.graph.nodes import leaf
 from lazyad.graph.record import apply, plain
@@ -162,6 +163,7 @@ def joined(joiner: Any, key: Any) -> Any:
 
 def scalar_of(kind: Any, *args: Any) -> Any:
     """Do what np.float64 and its kin do."""
+    refuse_parsing(args[0] if args else None)
     return cast(as_array(*args), kind)[()] if holds_node(args) else kind(*args)
 
 

@@ -41,6 +41,7 @@ _WRITING_METHODS = frozenset({"fill", "put", "sort", "partition"})
 _SWAPPED_BUILTINS = frozenset({"isinstance", "hasattr", "getattr"})
 # They look at their caller's frame, so no other may come between.
 _FRAME_READERS = (breakpoint, warnings.warn, locals, dir, vars, globals, eval, exec)
+_REPORTING = frozenset({"print", "warn", "log", "debug", "info", "warning", "error", "critical"})
 _NO_SOURCE = (
     "The source of {} cannot be found, so lazyad sees only its calls of NumPy and math. "
     "Define it in a file or a notebook."
@@ -79,6 +80,8 @@ def own(function: Function) -> Function:
 
 def quiet(function: Function) -> Function:
     """Route a function that only reports, and may look at its caller's frame."""
+    for watch in session.watches:
+        watch.has_output |= function.__name__ in _REPORTING
     if session.interpreter is not None:
         session.interpreter.give_up(f"it calls {function.__name__}")
     return function
@@ -144,7 +147,8 @@ def _call_compiled(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         for watch in session.watches:
             watch.block(obstacle)
     # Python's own functions take any object, and use it through its hooks.
-    is_generic = package_of(module_of(function)) in sys.stdlib_module_names
+    package = package_of(module_of(function))
+    is_generic = package in sys.stdlib_module_names and package != "_struct"
     if is_generic or not has_node(args, kwargs):
         return _without_hiding(function, args, kwargs)
     return _call_on_values(function, args, kwargs)
@@ -190,14 +194,14 @@ def _call_array_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _call_looking(method: Function, /, *args: Any, **kwargs: Any) -> Any:
     for watch in session.watches:
         watch.expose((*args, *kwargs.values()))
-    return method(*args, **kwargs)
+    return method(*map(live, args), **kwargs)
 
 
 def compiled_method(method: Any) -> Function:
     owner = method.__self__
     if type(owner) in _CONTAINERS or isinstance(owner, list | dict):
         interpreter = session.interpreter
-        if session.watches and interpreter is None and method.__name__ in _LOOKING_METHODS:
+        if not (interpreter or _is_unobserved()) and method.__name__ in _LOOKING_METHODS:
             return partial(_call_looking, method)
         return method if interpreter is None else interpreter.container_method(method)  # type: ignore[no-any-return]
     is_array = type(owner) in (ndarray, np.memmap) or isinstance(owner, np.generic)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyad.dispatch.exits import refuse_parsing
+from lazyad.dispatch.exits import for_text, refuse_parsing
 from lazyad.dispatch.stand_ins import MATH_STAND_INS
 from lazyad.frontend.calls import bound, python_method, routed, stands_in_for, unless_standing_in
 from lazyad.frontend.lookalikes import plain_type
@@ -22,6 +22,7 @@ from lazyad.frontend.promotion import live
 from lazyad.frontend.rewriting import HELPERS
 from lazyad.frontend.session import session
 from lazyad.graph.handles import ArrayNode
+from lazyad.graph.trees import tree_map
 from lazyad.ops.joining import as_array, holds_node
 from lazyad.ops.python_numbers import python_number
 
@@ -69,11 +70,24 @@ def _parser(original: Function) -> None:
     @stands_in_for(original)
     def parse(*args: Any, **kwargs: Any) -> Any:
         refuse_parsing(args[0] if args else None)
+        args = tuple(
+            float(x) if isinstance(x, ArrayNode) and x.dtype.kind == "f" else x for x in args
+        )
         return unless_standing_in(original)(*args, **kwargs)
 
 
 for _function in decimal.Decimal, fractions.Fraction, ast.literal_eval, json.loads:
     _parser(_function)
+
+
+def _json_writer(original: Function) -> None:
+    @stands_in_for(original)
+    def write(obj: Any, *args: Any, **kwargs: Any) -> Any:
+        return unless_standing_in(original)(tree_map(for_text, obj), *args, **kwargs)
+
+
+_json_writer(json.dump)
+_json_writer(json.dumps)
 
 
 def _as_real(x: Any) -> Any:

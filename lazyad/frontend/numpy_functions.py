@@ -12,6 +12,7 @@ import numpy as np
 from numpy._core._multiarray_umath import _array_converter  # type: ignore[import-not-found]
 
 from lazyad.frontend.calls import rewritten, stands_in_for
+from lazyad.frontend.promotion import live
 from lazyad.frontend.scopes import run_in_scope
 from lazyad.graph.handles import ArrayNode, PythonNumber, is_scalar
 from lazyad.ops.arranging import simple_pad
@@ -52,6 +53,14 @@ class _Converter:
 @stands_in_for(_array_converter)
 def _converter(*values: Any) -> Any:
     return (_Converter if holds_node(values) else _array_converter)(*values)
+
+
+@stands_in_for(_array_converter.wrap)
+def _wrap(converter: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
+    """A callback may bring nodes to a function whose arguments have none."""
+    if isinstance(array := live(array), ArrayNode):
+        return array if array.ndim or not all(converter.scalar_input) else array[()]
+    return converter.wrap(array, *args, **kwargs)
 
 
 def on_nodes(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -117,7 +117,8 @@ def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         for watch in session.watches:
             watch.expose(value for value in values if not callable(value))
         return _on_nodes(function, args, kwargs)
-    callbacks = [value for value in values if callable(value) and not isinstance(value, type)]
+    listed = values[2] if function is np.piecewise and len(values) > 2 else values
+    callbacks = [value for value in listed if callable(value) and not isinstance(value, type)]
     if callbacks and type(function) is _DISPATCHER and may_meet_node(callbacks):
         return rewritten(function._implementation)(*args, **kwargs)  # type: ignore[attr-defined]
     if isinstance(function, np.ufunc) and not session.watches:

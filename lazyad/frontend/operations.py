@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from lazyad.dispatch.exits import for_text
 from lazyad.dispatch.operators import defers_to
-from lazyad.dispatch.protocols import ORDINARY
+from lazyad.dispatch.protocols import ORDINARY, SEQUENCES
 from lazyad.errors import LazyadError, Refusal
 from lazyad.frontend.calls import (
     ROUTES,
@@ -28,7 +29,7 @@ from lazyad.frontend.calls import (
     stands_in_for,
 )
 from lazyad.frontend.lookalikes import identity_of, plain_type
-from lazyad.frontend.promotion import PROMOTED, can_promote, is_promoted, live, promote
+from lazyad.frontend.promotion import PROMOTED, all_live, can_promote, is_promoted, live, promote
 from lazyad.frontend.rewriting import HELPERS, NODE_ATTRIBUTES, helper
 from lazyad.frontend.session import session
 from lazyad.graph.arrays import stand_in
@@ -65,9 +66,21 @@ def exposed(value: Any) -> Any:
     return value if kind is bool or kind in _CONTAINERS else _seen(value)
 
 
+def _operands(a: Any, b: Any) -> tuple[Any, Any]:
+    """Make nodes of promoted arrays, and of a list with nodes in it that meets a plain array."""
+    if PROMOTED:
+        is_numeric = isinstance(a, ArrayNode | ndarray) or isinstance(b, ArrayNode | ndarray)
+        a, b = (all_live(a), all_live(b)) if is_numeric else (live(a), live(b))
+    if type(a) is ndarray and type(b) in SEQUENCES and holds_node(b):
+        return a, as_array(b)
+    if type(b) is ndarray and type(a) is tuple and holds_node(a):
+        return as_array(a), b
+    return a, b
+
+
 def _dispatched(name: str, reflected: str, native: Binary, a: Any, b: Any) -> Any:
     """Apply an operator by Python's rules, to operands whose classes may define it."""
-    a, b = live(a), live(b)
+    a, b = _operands(tuple(a) if type(a) is list and type(b) is ndarray else a, b)
     left, right = (
         None if type(x) in _DIRECT or type(x) in _CONTAINERS else python_method(type(x), method)
         for x, method in ((a, name), (b, reflected))
@@ -111,7 +124,7 @@ def _in_place(syntax: str, name: str) -> None:
         kind = type(a)
         if kind in _DIRECT and type(b) in _DIRECT and kind is not ndarray and not PROMOTED:
             return native(a, b)
-        a, b = live(a), live(b)
+        a, b = _operands(a, b)
         if can_promote(a) and (holds_node(b) or _holds_labelled_node(b) or session.interpreter):
             a = promote(a)
         if isinstance(a, ArrayNode | ndarray) and kind in _DIRECT:
@@ -150,6 +163,19 @@ for _syntax, _name in {
 for _names in "Lt lt gt", "LtE le ge", "Gt gt lt", "GtE ge le", "Eq eq eq", "NotEq ne ne":
     _binary(*_names.split())
 _binary("DivMod", "divmod")
+_remainder = HELPERS["Mod"]
+
+
+@stands_in_for(operator.mod)
+def _remainder_or_text(a: Any, b: Any) -> Any:
+    if type(a) is not str:
+        return _remainder(a, b)
+    if type(b) is dict:
+        return a % {key: for_text(_seen(value)) for key, value in b.items()}
+    return a % (tuple(for_text(_seen(x)) for x in b) if type(b) is tuple else for_text(_seen(b)))
+
+
+HELPERS["Mod"] = _remainder_or_text
 _unary("USub", operator.neg, "__neg__")
 _unary("UAdd", operator.pos, "__pos__")
 _unary("Invert", operator.invert, "__invert__")
@@ -286,7 +312,7 @@ def method(owner: Any, name: str) -> Any:
 def set_attribute(owner: Any, name: str, value: Any) -> Any:
     if type(owner) not in _DIRECT and (setter := python_method(type(owner), "__setattr__")):
         return bound(setter, owner)(name, value)
-    if can_promote(owner) and name in ("real", "imag", "flat") and holds_node(value):
+    if can_promote(owner) and name in ("real", "imag", "flat") and holds_node(value := live(value)):
         owner = promote(owner)
     return _store_attribute(live(owner), name, value, setattr)
 
@@ -344,12 +370,12 @@ def item(owner: Any, index: Any) -> Any:
 def set_item(value: Any, owner: Any, index: Any) -> Any:
     """Do `owner[index] = value`, and return the array that is now the owner."""
     kind = type(owner)
-    if kind is np.flatiter and holds_node(value):
+    if kind is np.flatiter and (holds_node(value := live(value)) or is_promoted(owner.base)):
         promote(owner.base).flat[index] = value
     elif kind in _NODES or (isinstance(owner, ndarray) and labelled_rules[kind] is None):
         with _writing:
             if PROMOTED:
-                owner, index, value = live(owner), _live_index(index), live(value)
+                owner, index, value = live(owner), _live_index(index), all_live(value)
             if type(value) not in _DIRECT and _holds_labelled_node(value):
                 is_element = not np.ndim(stand_in(owner.shape, bool)[index])
                 value = as_data(value, is_element)
@@ -362,6 +388,7 @@ def set_item(value: Any, owner: Any, index: Any) -> Any:
     elif session.interpreter is not None:
         session.interpreter.set_item(owner, index, value)
     else:
+        value = live(value) if PROMOTED and type(index) is slice else value
         (owner if kind in _CONTAINERS else _seen(owner))[index] = value
     return owner
 

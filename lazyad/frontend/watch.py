@@ -101,6 +101,8 @@ def _generator_state(generator: Any) -> Any:
         return generator.getstate()
     bits = getattr(generator, "bit_generator", generator)
     state = bits.get_state() if isinstance(bits, np.random.RandomState) else bits.state
+    if type(state) is tuple:  # every watch has np.random's, and pickling it is slow
+        return state[1].tobytes(), state[2:]
     return pickle.dumps((state, getattr(getattr(bits, "seed_seq", None), "n_children_spawned", 0)))
 
 
@@ -153,6 +155,8 @@ class Watch:
         self._done: set[tuple[Any, ...]] = set()
         self._is_replayed, self.has_roots = is_replayed, bool(roots)
         self.obstacle: str | None = None
+        #: The call prints, logs or warns, which is no obstacle to `jit`.
+        self.has_output = False
         #: By id, the random generators from outside; and the arrays.
         self.generators: dict[int, Any] = {}
         self.arrays: list[Any] = []
