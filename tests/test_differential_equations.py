@@ -161,6 +161,17 @@ def test_a_stiff_equation_is_stable(method, way):
     assert_allclose(la.grad(f)(P), numerical_gradient(limit, P), rtol=3e-5)
 
 
+def test_transients_far_briefer_than_the_span(way):
+    def f(p):
+        def decay(t, y):
+            return [-1e7 * p[0] * y[0], 1e7 * p[1] * y[0] - 1e-11 * y[1]]
+
+        options = {"t_eval": [1e11], "rtol": 1e-5, "atol": 1e-8}
+        return np.sum(integrate.solve_ivp(decay, (0, 1e11), [1, 0], "Radau", **options).y)
+
+    assert_allclose(la.grad(f)(P), np.array([-P[1] / P[0], 1]) / P[0] / np.e, rtol=1e-5)
+
+
 @pytest.mark.parametrize("is_hinted", [False, True])
 def test_a_large_stiff_system_stays_sparse(is_hinted, monkeypatch):
     size = 300

@@ -260,7 +260,7 @@ class _Solve:
             k: v for k, v in options.items() if k in ("rtol", "atol", "max_step", "first_step")
         }
         given = options if self.is_own and method != "Radau" else common
-        scipys = integrate.RK23(lambda t, y: y, 0.0, np.zeros(size), np.inf, **given)
+        scipys = integrate.RK23(lambda t, y: y, 0.0, np.ones(size), np.inf, **given)
         name = method if method in _OWN_METHODS else "Radau" if method == "BDF" else None
         rtol = self.equation.spread(scipys.rtol)
         return Problem("solve_ivp", name, rtol, common | {"pattern": pattern}), scipys.atol

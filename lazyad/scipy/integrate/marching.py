@@ -110,7 +110,12 @@ class _Backward(_Forward):
     """The adjoint equation, in the negated time. Its integrals are the parameters' gradients.
 
     Those may have the error `floor`, besides one that is relative to their `total` so far.
+    Time is counted from an `origin` nearby, since a transient may be too brief for a late time's
+    rounding.
     """
+
+    total: Any
+    origin: Any
 
     def __init__(
         self, forward: _Forward, positions: Sequence[int], piece: Piece, floor: Any
@@ -118,22 +123,24 @@ class _Backward(_Forward):
         vars(self).update(vars(forward))
         self.positions, self.piece, self.floor = positions, piece, floor
         self.is_strict = self.has_integrals = True
-        self.total: Any = None
+
+    def _point(self, t: Any) -> tuple[Any, Any]:
+        """Give the user's time, and the state then."""
+        forward_time = -(self.origin + t)
+        return self.direction * forward_time, self.piece.at(forward_time)
 
     def slope(self, t: Any, y: Any) -> Any:
-        given = self.direction * y, -self.direction * t, self.piece.at(-t), *self.params
+        given = self.direction * y, *self._point(t), *self.params
         return self.system.rhs.derive(pulled_back, [(1,)], *given)[0]
 
     def jacobian(self, t: Any, y: Any) -> Any:
-        return super().jacobian(-t, self.piece.at(-t)).T
+        return super().jacobian(-(self.origin + t), self._point(t)[1]).T
 
     def integrals(self, times: Any, states: Any, weights: Any) -> tuple[Any, Sequence[Any]]:
         if not self.positions:
             return super().integrals(times, states, weights)
-        given = self.direction * weights, states, -self.direction * times, self.piece.at(-times)
-        change, *errors = self.system.rhs.derive(
-            _summed_gradients, [self.positions], *given, *self.params
-        )
+        given = self.direction * weights, states, *self._point(times), *self.params
+        change, *errors = self.system.rhs.derive(_summed_gradients, [self.positions], *given)
         allowed = self.floor + self.rtol[0] * rms(self.total + change)
         return change, [rms(error) / allowed for error in errors]
 
@@ -199,26 +206,28 @@ def _backwards(
 ) -> Arrays:
     """Step along a piece through the stops, and add each one's jump on reaching it."""
     piece, controls = Piece(*arrays[:3]), Controls(*arrays[3:7])
-    floor, stops, jumps, last, total, t, h, y, *params = arrays[7:]
+    floor, stops, jumps, last, total, origin, t, h, y, *params = arrays[7:]
     stepper = stepper_named(method)
     equation = _Backward(_Forward(system, sparse, controls, params), positions, piece, floor)
     fresh = stepper.first_memory(y)
     # A step passes only so many of the forward steps' ends, and so misses no pulse that they met.
     reach = 4 if stepper.degree > piece.terms.shape[1] else 2
 
-    def step(_: Any, is_fine: Any, reached: Any, total: Any, *state: Any) -> Arrays:
-        equation.total, stop = total, stops[reached]
-        limit = np.minimum(stop, -piece.mesh[np.maximum(piece.step_of(-state[0]) - reach, 0)])
+    def step(_: Any, is_fine: Any, reached: Any, total: Any, origin: Any, *state: Any) -> Arrays:
+        equation.total, equation.origin, stop = total, origin, stops[reached]
+        limit = np.minimum(stop, -piece.mesh[np.maximum(piece.step_of(-origin) - reach, 0)])
         is_fine, is_accepted, extra, t, h, y, first, *memory = _try(
-            method, equation, limit, controls.longest, *state
+            method, equation, limit - origin, controls.longest, *state
         )
-        has_arrived = t == stop
+        has_arrived, moved = t == stop - origin, origin + t
+        origin, t = pick(has_arrived, stop, moved), pick(has_arrived, ZERO, t - (moved - origin))
         y, first = pick(has_arrived, y + jumps[reached], y), pick(has_arrived, fresh[0], first)
         reached, total = reached + has_arrived, pick(is_accepted, total + extra, total)
-        return [is_fine & (reached <= last), is_fine, reached, total, t, h, y, first, *memory]
+        goes_on = is_fine & (reached <= last)
+        return [goes_on, is_fine, reached, total, origin, t, h, y, first, *memory]
 
     state = t, h, y, *fresh, *stepper.workspace(equation)
-    return list(repeat(4 * WINDOW, step, np.True_, np.int64(0), total, *state)[:7])
+    return list(repeat(4 * WINDOW, step, np.True_, np.int64(0), total, origin, *state)[:8])
 
 
 class _Runner:

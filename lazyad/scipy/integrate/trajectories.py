@@ -9,6 +9,7 @@ import numpy as np
 from lazyad.errors import user_location
 from lazyad.graph.state import local
 from lazyad.implicit.hosted import no_gradient
+from lazyad.scipy.integrate.control import ZERO
 from lazyad.scipy.integrate.marching import (
     WINDOW,
     Controls,
@@ -194,10 +195,11 @@ def adjoint_along(
         method = "DOP853"
     budget = problem.budget(system, len(stops) + steps)
     room = min(WINDOW // 4, max(4, 20_000 // len(sizes)))
-    total, t, h, y = np.zeros(max(size, 1)), stops[0], np.float64(0), jumps[0]
+    # The time is t, plus a remainder that its rounding has lost.
+    total, t, rest, h, y = np.zeros(max(size, 1)), stops[0], ZERO, ZERO, jumps[0]
     for position in reversed(range(len(forward.pieces))):
         piece, end = None, -forward.meshes[position][0]
-        while t < end:
+        while (t, rest) < (end, 0):
             piece = piece or forward.piece(position)
             if not h:
                 step = piece.step_of(-t)
@@ -205,8 +207,9 @@ def adjoint_along(
             method = "Radau" if budget < 0 else method
             sparse = problem.sparse(system, method, direction * forward.start, forward.y0, params)
             run = backward_runner(system, method, sparse, positions).chosen(problem.is_hot)
-            given = *piece, *controls, floor, *_window(stops, jumps, t, end, room)
-            attempts, is_fine, _, total, t, h, y = run(*given, total, t, h, y, *params)
+            first = stops.searchsorted(t, "left" if rest < 0 else "right")
+            given = *piece, *controls, floor, *_window(stops, jumps, first, end, room)
+            attempts, is_fine, _, total, t, rest, h, y = run(*given, total, t, rest, h, y, *params)
             budget -= attempts
             if not is_fine:
                 raise StepTooSmallError(-direction * t)
@@ -223,9 +226,8 @@ def _merged(stops: Any, jumps: Any) -> tuple[Any, Any]:
     return stops[firsts], np.add.reduceat(jumps, firsts)
 
 
-def _window(stops: Any, jumps: Any, t: Any, end: Any, room: int) -> tuple[Any, Any, Any]:
-    """Return the next stops after t, their jumps, and which is the last. `end` is a stop too."""
-    first = stops.searchsorted(t, "right")
+def _window(stops: Any, jumps: Any, first: int, end: Any, room: int) -> tuple[Any, Any, Any]:
+    """Return the stops from the first, their jumps, and which is the last. `end` is a stop too."""
     count = min(stops.searchsorted(end, "right") - first, room)
     ahead, added = np.full(room, end), np.zeros((room, jumps.shape[1]))
     ahead[:count], added[:count] = stops[first : first + count], jumps[first : first + count]
