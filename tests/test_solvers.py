@@ -228,6 +228,32 @@ def test_what_holds_a_minimum():
     assert la.grad(smooth)(1e-9) == pytest.approx(0.5)
 
 
+@pytest.mark.parametrize("seed", [0, 7, 12])
+def test_corners_of_linear_constraints(seed):
+    random = np.random.default_rng(seed)
+    a, p = random.normal(size=(7, 4)), random.normal(size=7) * random.choice([0.3, 3])
+    faces, direction, cost = (random.normal(size=size) for size in ((6, 4), 7, 4))
+
+    def on_a_simplex(p):
+        def squares(x):
+            return np.sum((a @ x - p) ** 2), 2 * a.T @ (a @ x - p)
+
+        options = {"constraints": optimize.LinearConstraint(np.ones(4), 1, 1), "tol": 1e-13}
+        return optimize.minimize(squares, np.ones(4) / 4, jac=True, bounds=[(0, 1)] * 4, **options)
+
+    def linear(p):
+        options = {
+            "constraints": optimize.LinearConstraint(faces, ub=0.3 + p[:6] ** 2),
+            "tol": 1e-13,
+        }
+        return optimize.minimize(lambda x: cost @ x, np.zeros(4), bounds=[(-1, 1)] * 4, **options)
+
+    for solve in on_a_simplex, linear:
+        f = scalar(lambda p: solve(p).x)  # noqa: B023
+        expected = (f(p + 1e-4 * direction) - f(p - 1e-4 * direction)) / 2e-4
+        assert la.grad(f)(p) @ direction == pytest.approx(expected, abs=1e-4)
+
+
 def test_many_unknowns_need_no_matrix():
     def energy(x, p):
         return np.sum(np.cosh(x) - p * x) + np.sum(np.diff(x) ** 2) / 2

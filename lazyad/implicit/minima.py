@@ -6,10 +6,11 @@ Which of them are active is worked out from the solution, by Newton steps that d
 the wrong way and add those that are crossed. The active ones are then equations.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.optimize import nnls
 
 from lazyad.errors import user_location
 from lazyad.graph.handles import ArrayNode
@@ -136,7 +137,10 @@ def _weights(f: Callback, shifts: Any, x: Any, *params: Any) -> Arrays:
 
 
 class _Search:
-    """The search for what is active, on plain arrays."""
+    """The search for what is active, on plain arrays.
+
+    Its vectors have an entry for each element of x, each constraint and each kink, in that order.
+    """
 
     def __init__(
         self,
@@ -150,89 +154,113 @@ class _Search:
     ) -> None:
         self.f, self.equations, self.slots, self.x, self.params = f, equations, slots, x, params
         self.low, self.high, self.size = low, high, len(x)
-        self.kink_count = sum(_kink_sizes(f))
-        self.is_kink = np.arange(len(low)) >= len(low) - self.kink_count
-        self.gradient, self.values = self.at(np.r_[x, np.zeros(slots)], np.zeros(slots, _INDEX))
+        self.is_kink = np.arange(len(low)) >= len(low) - sum(_kink_sizes(f))
+        self.is_equality = (low == high) & ~self.is_kink
+        self.gradient, self.values = self._at_point(x)
+        below, above = np.abs(self.values - low), np.abs(high - self.values)
+        #: Of the nearer limit: which it is, and how far, in units of what counts as near.
+        self.sides = np.where(below <= above, -1, 1)
+        self.distances = np.where(self.is_equality, -1, np.minimum(below, above) / self._reach())
+        self.weights = np.zeros(len(low))
+        if self.is_kink.any():
+            # Taken at the kink itself, where that of a square such as abs(x)**2 is 0.
+            shifts = -np.abs(self.values * (self.distances <= 1))[self.is_kink]
+            self.weights[self.is_kink] = f.derive(_weights, (), shifts, x, *params)[0]
+            self.distances[self.is_kink & ~(self.weights > 0)] = np.inf
 
-    def at(self, z: Any, chosen: Any) -> tuple[Any, Any]:
-        """Return the Lagrangian's gradient, and x followed by the constraints."""
+    def _at(self, z: Any, chosen: Any) -> tuple[Any, Any]:
+        """Return the Lagrangian's gradient, and the value of each entry."""
         gradient, values = self.f.derive(_lagrangian, (), z, chosen, *self.params)
         return gradient, np.r_[z[: self.size], values]
 
-    def first_guess(self) -> tuple[Any, Any, Any]:
-        """Return the side of each limit that is near, its distance, and the weight of each kink."""
-        reach, probe = _NEAR * (1 + np.abs(self.x)), np.zeros(len(self.low))
-        probe[: self.size] = reach
-        for turn in range(1, 4 if self.slots else 1):
-            moved = np.r_[
-                self.x + reach * np.cos(turn * np.arange(self.size)), np.zeros(self.slots)
-            ]
-            probe = np.fmax(
-                probe, abs(self.at(moved, np.zeros(self.slots, _INDEX))[1] - self.values)
-            )
-        below, above = np.abs(self.values - self.low), np.abs(self.high - self.values)
-        distances = np.minimum(below, above) / probe
-        sides = np.where(distances <= 1, np.where(below <= above, -1, 1), 0)
-        weights = np.zeros(len(sides))
-        if self.kink_count:
-            # Taken at the kink itself, where that of a square such as abs(x)**2 is 0.
-            shifts = -np.abs(self.values * sides)[self.is_kink]
-            weights[self.is_kink] = self.f.derive(_weights, (), shifts, self.x, *self.params)[0]
-        return np.where(self.is_kink & ~(weights > 0), 0, sides), distances, weights
+    def _at_point(self, x: Any) -> tuple[Any, Any]:
+        return self._at(np.r_[x, np.zeros(self.slots)], np.zeros(self.slots, _INDEX))
 
-    def independent(self, sides: Any, distances: Any) -> tuple[Any, _Active]:
+    def _reach(self) -> Any:
+        """Return about how much each entry changes as x moves to a point that is near."""
+        step = _NEAR * (1 + np.abs(self.x))
+        reach = np.pad(step, (0, len(self.low) - self.size))
+        for turn in (1, 2, 3) if self.slots else ():
+            moved = self.x + step * np.cos(turn * np.arange(self.size))
+            reach = np.fmax(reach, np.abs(self._at_point(moved)[1] - self.values))
+        return reach
+
+    def _normals(self, constraints: Any) -> Iterator[Any]:
+        for start in range(0, len(constraints), max(self.slots, 1)):
+            group = constraints[start : start + self.slots]
+            given = self.x, np.resize(group, self.slots), *self.params
+            yield from self.f.derive(_slopes, (), *given)[0][: len(group)]
+
+    def _independent(self, sides: Any, distances: Any) -> tuple[Any, _Active]:
         """Give slots to the nearest constraints that are independent, and estimate multipliers."""
-        held, size = sides[: self.size], self.size
-        wanted = np.flatnonzero(sides[size:])
-        is_equality = (self.low == self.high) & ~self.is_kink
-        wanted = wanted[np.argsort(np.where(is_equality, -1, distances)[size + wanted])]
+        held, wanted = sides[: self.size], np.flatnonzero(sides[self.size :])
+        wanted = wanted[np.argsort(distances[self.size + wanted])]
         taken, rows, basis = list[int](), [], np.zeros((0, np.count_nonzero(held == 0)))
-        for start in range(0, len(wanted), max(self.slots, 1)):
-            group = np.resize(wanted[start:], self.slots)
-            for k, row in zip(group, self.f.derive(_slopes, (), self.x, group, *self.params)[0]):
-                row = row[held == 0]
-                rest = row - (basis @ row) @ basis
-                if np.linalg.norm(rest) > 1e-7 * np.linalg.norm(row) and len(taken) < self.slots:
-                    taken.append(k)
-                    rows.append(row)
-                    basis = np.vstack([basis, rest / np.linalg.norm(rest)])
-        chosen, on, z = np.zeros(self.slots, _INDEX), np.zeros(self.slots, _INDEX), self.x
-        chosen[: len(taken)], on[: len(taken)] = taken, sides[size:][taken]
+        for k, normal in zip(wanted, self._normals(wanted)):
+            row = normal[held == 0]
+            rest = row - (basis @ row) @ basis
+            if np.linalg.norm(rest) > 1e-7 * np.linalg.norm(row):
+                taken.append(k)
+                rows.append(row)
+                basis = np.vstack([basis, rest / np.linalg.norm(rest)])
+        chosen, on = np.zeros((2, self.slots), _INDEX)
+        chosen[: len(taken)], on[: len(taken)] = taken, sides[self.size :][taken]
         multipliers = np.zeros(self.slots)
         if taken:
-            multipliers[: len(taken)] = np.linalg.lstsq(
-                np.transpose(rows), -self.gradient[held == 0]
-            )[0]
-        return np.r_[z, multipliers], _Active(held, chosen, on)
+            free_part = self.gradient[held == 0]
+            multipliers[: len(taken)] = np.linalg.lstsq(np.transpose(rows), -free_part)[0]
+        return np.r_[self.x, multipliers], _Active(held, chosen, on)
+
+    def _corrected(self, z: Any, active: _Active) -> tuple[Any, Any]:
+        """Give the side of each entry that is active: before a Newton step, and after it."""
+        given = *active, self.low, self.high, *self.params
+        z = z - newton_step(self.equations, z, given)
+        (gradient, values), size, is_on = self._at(z, active.chosen), self.size, active.sides != 0
+        used, forces = np.zeros(len(values), _INDEX), np.zeros(len(values))
+        used[:size], used[size + active.chosen[is_on]] = active.held, active.sides[is_on]
+        forces[:size], forces[size + active.chosen[is_on]] = -gradient, z[size:][is_on]
+        is_within = np.abs(self.weights * np.sign(self.values) + forces) <= self.weights
+        stays = np.where(self.is_kink, is_within, forces * used >= 0) | self.is_equality
+        margin = 1e-12 * np.abs(values) + 1e-15 * np.abs(self.x).max()
+        crossed = (values > self.high + margin) * 1 - (values < self.low - margin)
+        has_turned = (crossed * self.values < 0) & (self.weights > 0)
+        crossed = np.where(self.is_kink, -1 * has_turned, crossed)
+        return used, np.where(used == 0, crossed, used * stays)
+
+    def _pressing(self, sides: Any) -> Any:
+        """Keep the limits that bear the gradient, where more meet than x has elements."""
+        near = np.flatnonzero(sides)
+        bounds, constraints = near[near < self.size], near[near >= self.size] - self.size
+        normals = np.vstack([bounds[:, None] == np.arange(self.size), *self._normals(constraints)])
+        normals, is_two_sided = normals * sides[near, None], (self.is_equality | self.is_kink)[near]
+        forces = nnls(np.vstack([normals, -normals[is_two_sided]]).T, -self.gradient)[0]
+        pressing = sides.copy()
+        pressing[near] *= (forces[: len(near)] > 0) | is_two_sided
+        return pressing
+
+    def _guesses(self) -> Iterator[Any]:
+        for nearness in 1, 1e-3, 1e-6:
+            yield (sides := self.sides * (self.distances <= nearness))
+            if sides[self.size :].any() and np.isfinite(self.gradient).all():
+                yield self._pressing(sides)
 
     def result(self) -> tuple[Any, ...]:
-        sides, distances, weights = self.first_guess()
-        is_fixed = (self.low == self.high) & ~self.is_kink
-        sides[is_fixed], size = -1, self.size
-        for _ in range(_MOST_ROUNDS):
-            z, active = self.independent(sides, distances)
-            given = *active, self.low, self.high, *self.params
+        """Give the unknowns, what is active, and whether the search has ended."""
+        failures = []
+        for sides in self._guesses():
+            distances = self.distances
             try:
-                stepped = z - newton_step(self.equations, z, given)
-            except np.linalg.LinAlgError:
-                return z, *active, True  # the gradient's own check names the cause
-            gradient, values = self.at(stepped, active.chosen)
-            used, forces = np.zeros(len(sides), _INDEX), np.zeros(len(sides))
-            taken = size + active.chosen[active.sides != 0]
-            used[:size], used[taken] = active.held, active.sides[active.sides != 0]
-            forces[:size], forces[taken] = -gradient, stepped[size:][active.sides != 0]
-            slopes = np.abs(weights * np.sign(self.values) + forces)
-            stays = np.where(self.is_kink, slopes <= weights, forces * used >= 0) | is_fixed
-            margin = 1e-12 * np.abs(values)
-            crossed = (values > self.high + margin) * 1 - (values < self.low - margin)
-            has_turned = (values * self.values < 0) & (weights > 0) & (np.abs(values) > 1e-12)
-            crossed = np.where(self.is_kink, -1 * has_turned, crossed) * (used == 0)
-            following = used * stays + crossed
-            if np.array_equal(following, used):
-                return z, *active, True
-            distances = np.where(crossed, 0, distances)
-            sides = np.where(is_fixed, -1, following)
-        return z, *active, False
+                for _ in range(_MOST_ROUNDS):
+                    z, active = self._independent(sides, distances)
+                    used, sides = self._corrected(z, active)
+                    if np.array_equal(used, sides):
+                        return z, *active, True
+                    distances = np.where(sides * (used == 0), np.minimum(distances, 0), distances)
+                    sides[self.is_equality] = -1
+                failures.append((z, *active, False))
+            except np.linalg.LinAlgError:  # the gradient's own check then names the cause
+                failures.append((z, *active, True))
+        return failures[0]
 
 
 @np.errstate(all="ignore")
