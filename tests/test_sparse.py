@@ -386,6 +386,19 @@ def test_operators_that_cannot_be_recorded_still_solve():
     np.testing.assert_allclose(la.grad(f)(X[1:]), spla.spsolve(definite(X), np.ones(8)))
 
 
+@pytest.mark.parametrize("format", ["csr", "lil"])
+def test_a_long_loop_that_changes_a_constant_matrix(format):
+    def f(u):
+        matrix = FIXED.asformat(format, copy=True)
+        for _ in range(300):
+            u = u - 0.001 * (matrix @ u)
+            matrix[0, 0] += 0.01
+            matrix *= 1.001
+        return u @ u
+
+    assert la.jit(la.value_and_grad(f))(B)[0] == pytest.approx(f(B), rel=1e-12)
+
+
 def test_vmap_and_jacobian_match_a_loop():
     def f(x, b):
         return FIXED @ spla.spsolve(FIXED + csr(x), b)

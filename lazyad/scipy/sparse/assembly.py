@@ -12,7 +12,14 @@ from lazyad.dispatch.replacements import replaces
 from lazyad.ops.arithmetic import cast
 from lazyad.scipy.cores import operand
 from lazyad.scipy.sparse.dense import as_plain_shape
-from lazyad.scipy.sparse.holders import METHODS, exported, invoke, involves_node
+from lazyad.scipy.sparse.holders import (
+    METHODS,
+    MUTATORS,
+    exported,
+    invoke,
+    involves_node,
+    note_change,
+)
 from lazyad.scipy.sparse.matrices import Matrix, constants, matrix_of
 from lazyad.scipy.sparse.products import with_data
 from lazyad.scipy.sparse.storage import Pool, Zeros, ones_like
@@ -198,6 +205,8 @@ def _without_constant_zeros(matrix: Matrix) -> Matrix:
 def _method(original: Function, name: str, holder: Any, /, *args: Any, **kwargs: Any) -> Any:
     if involves_node((holder, *args, *kwargs.values())):
         return invoke(holder, name, args, kwargs)
+    if name in MUTATORS:
+        note_change()
     return original(holder, *args, **kwargs)
 
 

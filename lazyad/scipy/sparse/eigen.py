@@ -14,6 +14,7 @@ from scipy.sparse import linalg
 
 from lazyad.dispatch.replacements import replaces
 from lazyad.errors import Location, SolverError, located, user_location
+from lazyad.frontend.foreign import call_as_it_is
 from lazyad.graph.arrays import conjugated
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Operator
@@ -156,7 +157,7 @@ VECTORS: Operator = primitive(
 @replaces(linalg.eigsh)
 def eigsh(*args: Any, **kwargs: Any) -> Any:
     if not any(map(depends_on_nodes, (*args, *kwargs.values()))):
-        return linalg.eigsh(*args, **kwargs)
+        return call_as_it_is(linalg.eigsh, args, kwargs)
     options = {"k": 6, **signature(linalg.eigsh).bind(*args, **kwargs).arguments}
     A, M, sigma, v0, rng = (options.pop(name, None) for name in ("A", "M", "sigma", "v0", "rng"))
     if any(map(is_operator, (A, M))) or any(options.get(n) is not None for n in ("Minv", "OPinv")):

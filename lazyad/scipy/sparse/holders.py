@@ -35,12 +35,12 @@ METHODS = {"asformat"} | {
     if isinstance(member, FunctionType | property | partialmethod)
     and name in dir(sparse.csr_matrix)
 }
-_MUTATORS = {"__setitem__", "__imul__", "__itruediv__", "__iadd__", "__isub__", "setdiag", "resize"}
-_MUTATORS |= {"sum_duplicates", "sort_indices", "eliminate_zeros"}
+MUTATORS = {"__setitem__", "__imul__", "__itruediv__", "__iadd__", "__isub__", "setdiag", "resize"}
+MUTATORS |= {"sum_duplicates", "sort_indices", "eliminate_zeros"}
 
 
-def _note_change() -> None:
-    """A structure is Python's state, which a loop that is recorded once would not change."""
+def note_change() -> None:
+    """A matrix is Python's state, which a loop that is recorded once would not change."""
     if session.interpreter is not None:
         session.interpreter.give_up("it changes a sparse matrix")
 
@@ -84,7 +84,7 @@ class SparseNode:
     def __setattr__(self, name: str, value: Any) -> None:
         if _has_settled(self):
             return object.__setattr__(self, name, value)
-        _note_change()
+        note_change()
         matrix: Matrix = self._matrix
         if name in ("data", *_INDICES):
             matrix.show_storage()
@@ -163,13 +163,13 @@ def exported(result: Any) -> Any:
 
 def invoke(holder: Any, name: str, args: Any, kwargs: Any) -> Any:
     """Call a method of a sparse matrix, which may be one of SciPy's own."""
-    if name in _MUTATORS:
-        _note_change()
+    if name in MUTATORS:
+        note_change()
     matrix = matrix_of(holder)
     result = getattr(matrix, name)(*args, **kwargs)
     if name == "__iter__":
         return map(exported, result)
-    is_changed = result is None or (name in _MUTATORS and result is matrix)
+    is_changed = result is None or (name in MUTATORS and result is matrix)
     if is_changed and not is_node_matrix(holder):
         matrix._original = None
         vars(holder).clear()

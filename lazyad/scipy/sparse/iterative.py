@@ -18,6 +18,8 @@ from scipy.sparse import linalg
 from lazyad.dispatch.replacements import replaces
 from lazyad.errors import LazyadError, Location, SolverError, located, user_location
 from lazyad.frontend import routed
+from lazyad.frontend.foreign import call_as_it_is
+from lazyad.frontend.session import session
 from lazyad.graph.arrays import conjugated
 from lazyad.graph.cache import cached_output
 from lazyad.graph.gradients import zeros_for
@@ -272,7 +274,9 @@ def iterate(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     options = signature(method).bind(*args, **kwargs).arguments
     A, M = options.pop("A"), options.pop("M", None)
     if not (involves_node([*options.values()]) or depends_on_nodes(A) or depends_on_nodes(M)):
-        return method(*args, **kwargs)
+        if options.get("callback") is not None and session.interpreter is not None:
+            session.interpreter.give_up(f"it gives {method.__name__} a callback")
+        return call_as_it_is(method, args, kwargs)
     for name in _REFUSED:
         if options.get(name) is not None:
             raise unsupported(f"{method.__name__} with `{name}`", "Leave it out.")
@@ -312,7 +316,7 @@ def refuse(function: Any, remedy: str, /, *args: Any, **kwargs: Any) -> Any:
     """Run on nodes, these would give the gradient of their iterations."""
     if any(map(depends_on_nodes, (*args, *kwargs.values()))):
         raise unsupported(f"scipy.sparse.linalg.{function.__name__}", remedy)
-    return function(*args, **kwargs)
+    return call_as_it_is(function, args, kwargs)
 
 
 for _name in _METHODS:
