@@ -1,5 +1,7 @@
 """SciPy's root finders, minimisers and integrals on nodes, and solvers of the user's own."""
 
+import math
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -393,6 +395,16 @@ def test_a_callback_may_fill_a_cache_but_not_remember():
     for kind in "last", "draw":
         with pytest.raises(la.UnsupportedError, match="each time"):
             la.grad(f)(1.0, kind)
+
+
+def test_a_callback_may_handle_an_exception():
+    def excess(x, p):
+        try:
+            return math.log(x) - p
+        except ValueError:
+            return -9.0
+
+    assert la.grad(lambda p: optimize.brentq(excess, -1, 9, p))(1.0) == pytest.approx(np.e)
 
 
 def test_with_no_node_it_is_scipys_own_call():

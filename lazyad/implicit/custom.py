@@ -12,7 +12,8 @@ from lazyad.graph.handles import ArrayNode
 from lazyad.graph.state import local, modes
 from lazyad.graph.subgraphs import Form
 from lazyad.graph.trees import flatten, unflatten
-from lazyad.implicit.callbacks import in_scope, value_of
+from lazyad.implicit.callbacks import value_of
+from lazyad.implicit.closures import in_scope
 from lazyad.implicit.derivatives import has_node
 from lazyad.implicit.hosted import hosted
 from lazyad.implicit.minima import as_minimum

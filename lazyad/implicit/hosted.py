@@ -16,7 +16,7 @@ from lazyad.graph.operators import Operator
 from lazyad.graph.record import apply, call, read, unpack
 from lazyad.graph.state import local
 from lazyad.graph.subgraphs import Form
-from lazyad.implicit.callbacks import Closure
+from lazyad.implicit.closures import Closure
 from lazyad.implicit.derivatives import has_node
 from lazyad.ops.declare import like_first, primitive
 

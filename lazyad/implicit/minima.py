@@ -17,7 +17,8 @@ from lazyad.graph.handles import ArrayNode
 from lazyad.graph.nodes import number_type
 from lazyad.graph.record import apply, call
 from lazyad.graph.subgraphs import AS_NUMBER, Call, Form, emit, strongly_typed
-from lazyad.implicit.callbacks import REAL, Callback, Staged, closed
+from lazyad.implicit.callbacks import REAL, Callback, Staged
+from lazyad.implicit.closures import closed
 from lazyad.implicit.derivatives import Arrays, linearized, mapped
 from lazyad.implicit.hosted import hosted, is_active, run_pinned
 from lazyad.implicit.roots import (
@@ -200,7 +201,7 @@ class _Search:
             row = normal[held == 0]
             rest = row - (basis @ row) @ basis
             if np.linalg.norm(rest) > 1e-7 * np.linalg.norm(row):
-                taken.append(k)
+                taken.append(int(k))
                 rows.append(row)
                 basis = np.vstack([basis, rest / np.linalg.norm(rest)])
         chosen, on = np.zeros((2, self.slots), _INDEX)

@@ -15,7 +15,8 @@ import numpy as np
 from lazyad.errors import Location, UnsupportedError, located, user_location
 from lazyad.graph.record import call
 from lazyad.graph.subgraphs import Form
-from lazyad.implicit.callbacks import Callback, by_rows, closed, pulled_back
+from lazyad.implicit.callbacks import Callback, by_rows, pulled_back
+from lazyad.implicit.closures import closed
 from lazyad.implicit.derivatives import Arrays, linearized, mapped
 from lazyad.implicit.hosted import hosted, is_active, no_gradient, run_pinned
 from lazyad.ops.declare import like_first, primitive

@@ -21,7 +21,8 @@ from lazyad.graph.ledger import tick
 from lazyad.graph.record import apply, plain
 from lazyad.graph.state import local, modes
 from lazyad.graph.subgraphs import AS_NUMBER, Form
-from lazyad.implicit.callbacks import Closure, closed, in_scope, varies
+from lazyad.implicit.callbacks import varies
+from lazyad.implicit.closures import Closure, closed, in_scope, with_fallback
 from lazyad.implicit.hosted import items_in, nodes_in, pinned, replaced, run_hosted, solution_marker
 from lazyad.ops.declare import no_derivative
 from lazyad.ops.joining import as_array
@@ -120,7 +121,7 @@ def _replacement(original: Function, rule: Function, callbacks: Sequence[str]) -
                 return original(**given)
             except _Involved:
                 pass
-        return rule(original, arguments)
+        return with_fallback(lambda: rule(original, dict(arguments)))
 
     replacement.__name__ = original.__name__
     return replacement

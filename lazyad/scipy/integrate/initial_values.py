@@ -16,7 +16,8 @@ from scipy.optimize import OptimizeResult
 from lazyad.errors import Location, SolverError, located
 from lazyad.frontend.calls import may_meet_node
 from lazyad.graph.subgraphs import Form
-from lazyad.implicit.callbacks import REAL, SCALAR, Closure
+from lazyad.implicit.callbacks import REAL, SCALAR
+from lazyad.implicit.closures import Closure
 from lazyad.implicit.hosted import (
     Bound,
     items_in,

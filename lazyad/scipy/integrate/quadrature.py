@@ -16,7 +16,8 @@ from scipy.optimize import OptimizeResult
 from lazyad.errors import Location, user_location
 from lazyad.graph.record import call
 from lazyad.graph.subgraphs import Form
-from lazyad.implicit.callbacks import REAL, SCALAR, Callback, Closure, Staged, in_scope, pulled_back
+from lazyad.implicit.callbacks import REAL, SCALAR, Callback, Staged, pulled_back
+from lazyad.implicit.closures import Closure, in_scope
 from lazyad.implicit.derivatives import Arrays
 from lazyad.implicit.hosted import (
     hosted,

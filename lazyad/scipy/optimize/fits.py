@@ -9,7 +9,8 @@ from scipy import optimize
 from scipy.optimize import Bounds, OptimizeResult
 
 from lazyad.graph.subgraphs import Form
-from lazyad.implicit.callbacks import REAL, in_scope
+from lazyad.implicit.callbacks import REAL
+from lazyad.implicit.closures import in_scope
 from lazyad.implicit.derivatives import pushed_by_transposing
 from lazyad.ops.declare import unsupported
 from lazyad.ops.joining import as_array

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lazyad.graph.subgraphs import Form
-from lazyad.implicit.callbacks import Closure
+from lazyad.implicit.closures import Closure
 from lazyad.implicit.hosted import Bound, replaced
 from lazyad.ops.joining import as_array
 from lazyad.scipy.solving import FLAG, Arguments, Function, Run, closure_of, for_scipy, with_args
