@@ -109,7 +109,8 @@ EXPRESSIONS = {
 }
 ATOMS = {
     "S": """$s; $s; $s; k; x[0]; x[2]; 0.3; GAIN; TABLE["a"]; sum(TABLE.values()); ITEMS[-1];
-        SETTINGS.rate; SETTINGS.double; SETTINGS.inner[0]["w"]; DATA[1]; box.u; memo["v"]""",
+        SETTINGS.rate; SETTINGS.double; SETTINGS.shared; Settings().shared;
+        SETTINGS.inner[0]["w"]; DATA[1]; box.u; memo["v"]""",
     "A": "$a; $a; x; DATA; np.ones(3); np.linspace(0.1, 0.9, 3)",
     "B": "k > 0.61; x[1] > 0.27; SETTINGS.on",
     "I": "0; 1; 2",

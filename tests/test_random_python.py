@@ -51,21 +51,21 @@ def check(seed):
     eager = la.value_and_grad(module.f, (0, 1))
     jitted = la.jit(eager if seed % 2 else module.f)
     x, k = rng.uniform(-1, 1, 3), float(rng.uniform(0, 1))
-    for step in "same", "nearby", "change", "elsewhere":
-        if step == "change":
-            for n in rng.integers(77, size=3):
-                module.change(int(n))
+    # One change at a time, since a new trace for one would hide that another went unnoticed.
+    for step in "same", "nearby", *map(int, rng.integers(77, size=4)), "elsewhere":
+        if type(step) is int:
+            module.change(step)
         elif step != "same":
             size = 1e-3 if step == "nearby" else 0.5
             x, k = x + rng.normal(0, size, 3), k + float(rng.normal(0, size))
         direction, before = rng.normal(size=4), module.DATA.copy()
         expected, along = module.f(x.copy(), k), slope(module.f, x, k, direction)
-        for run in eager, jitted:
+        for run in [jitted] if type(step) is int else [eager, jitted]:
             result = run(x.copy(), k)
             value, grads = result if type(result) is tuple else (result, None)
-            assert_allclose(value, expected, 1e-9, 1e-11, err_msg=step)
+            assert_allclose(value, expected, 1e-9, 1e-11, err_msg=str(step))
             if grads is not None and along is not None:
-                assert_allclose(np.hstack(grads) @ direction, along, 1e-4, 1e-5, err_msg=step)
+                assert_allclose(np.hstack(grads) @ direction, along, 1e-4, 1e-5, err_msg=str(step))
         assert module.DATA.tolist() == before.tolist()
     return is_compiled(jitted)
 

@@ -6,7 +6,6 @@ array is replaced by its node, and the watches see each read.
 
 import functools
 import operator
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,7 +18,6 @@ from numpy import ndarray
 from lazyad.dispatch.exits import for_text
 from lazyad.dispatch.operators import defers_to
 from lazyad.dispatch.protocols import ORDINARY, SEQUENCES
-from lazyad.errors import LazyadError, Refusal
 from lazyad.frontend.calls import (
     ROUTES,
     bound,
@@ -496,34 +494,3 @@ def iterable(value: Any) -> Any:
     iterator = bound(start, value)()
     advance = python_method(type(iterator), "__next__")
     return iterator if advance is None else _stepped(bound(advance, iterator))
-
-
-def _names_refusals(kinds: Any) -> bool:
-    if isinstance(kinds, tuple | list):
-        return any(map(_names_refusals, kinds))
-    return isinstance(kinds, type) and issubclass(kinds, LazyadError)
-
-
-@helper
-def catching(kinds: Any) -> Any:
-    """Return what a handler catches: no error that a plain call would not have, unless by name."""
-    return () if isinstance(sys.exception(), Refusal) and not _names_refusals(kinds) else kinds
-
-
-class _Manager:
-    def __init__(self, inner: Any, enter: Any, leave: Any) -> None:
-        self.inner, self.enter, self.leave = inner, enter, leave
-
-    def __enter__(self) -> Any:
-        return bound(self.enter, self.inner)()
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
-        is_handled = bound(self.leave, self.inner)(kind, error, traceback)
-        expected = list(getattr(self.inner, "__dict__", {}).values())
-        return is_handled and (not isinstance(error, Refusal) or _names_refusals(expected))
-
-
-@helper
-def manager(inner: Any) -> Any:
-    enter, leave = (class_attribute(type(inner), name) for name in ("__enter__", "__exit__"))
-    return inner if enter is None or leave is None else _Manager(inner, enter, leave)

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any
 
 from lazyad.dispatch.exits import shown
-from lazyad.frontend import calls
+from lazyad.frontend import calls, handlers  # noqa: F401 - rewritten code calls the handlers
 from lazyad.frontend.promotion import PROMOTED, all_live, demote, outlived, refuse_stale_reads
 from lazyad.frontend.session import session
 from lazyad.graph.state import Scope, local
