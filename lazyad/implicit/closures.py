@@ -63,9 +63,8 @@ class Closure:
     def is_opaque(self) -> bool:
         return isinstance(self.callback, Opaque)
 
-    @property
-    def captured(self) -> Arrays:
-        """Of an opaque function, ask for these only once it has been run wherever it matters."""
+    def complete(self) -> Arrays:
+        """Pin what an opaque function captures, once it has been run wherever it matters."""
         if self._captured is None:
             assert isinstance(self.callback, Opaque)
             self.callback.is_complete = True
@@ -73,6 +72,10 @@ class Closure:
             for array in self._captured:
                 read(array, outside_too=True)
         return self._captured
+
+    @property
+    def captured(self) -> Arrays:
+        return self.complete()
 
     def __call__(self, *arguments: Any) -> Arrays:
         return self.callback.inline(*arguments, *self.captured)

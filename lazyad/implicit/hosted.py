@@ -183,9 +183,12 @@ def run_hosted(
 ) -> tuple[Any, ...]:
     """Record what `run_pinned` computes, unless a closure is opaque."""
     job, arrays = _Job(function, data), nodes_in(data)
-    if any(isinstance(item, Closure) and item.is_opaque for item in items_in(data)):
-        arrays = list(map(pinned, arrays))
-    return hosted(job, (), forms, *arrays, is_effect=is_effect)
+    opaque = [item for item in items_in(data) if isinstance(item, Closure) and item.is_opaque]
+    arrays = list(map(pinned, arrays)) if opaque else arrays
+    results = hosted(job, (), forms, *arrays, is_effect=is_effect)
+    for closure in opaque:
+        closure.complete()
+    return results
 
 
 def is_active(*arrays: Any) -> bool:
