@@ -21,8 +21,8 @@ from lazyad.ops.control.dependence import (
     value_edges,
 )
 from lazyad.ops.control.subscripts import read_from_base
-from lazyad.ops.indexing import GETITEM
-from lazyad.ops.views import COPY
+from lazyad.ops.indexing import GETITEM, SETITEM
+from lazyad.ops.views import BROADCAST, COPY, RESHAPE
 
 # Their settings are plain data, and their rules keep a zero gradient zero even against NaN. So it
 # does no harm to run one whose branch is never taken.
@@ -92,17 +92,11 @@ class _Pass:
     def _same_as(self, op: Op) -> Var | None:
         if op.operator.family == "identity" and not self.keeps_markers:
             return op.inputs[0]
-        if op.stops_gradient:
-            return None
-        if op.operator not in (AS_NUMBER, AS_SCALAR):
-            return op.inputs[0] if _changes_nothing(op) else None
-        before = op.inputs[0].op
-        if before is None or before.stops_gradient or before.operator not in (AS_NUMBER, AS_SCALAR):
-            return None
-        source, output = before.inputs[0], op.outputs[0]
-        return (
-            source if (source.form, source.is_number) == (output.form, output.is_number) else None
-        )
+        # Conversions between Python numbers, scalars and 0-d arrays come in runs that cancel.
+        source = _moved_by(op)
+        while source is not None and source.is_number != op.outputs[0].is_number:
+            source = source.op and _moved_by(source.op)
+        return source
 
     def _call(self, op: Op) -> None:
         depth = len(self.levels) - 1
@@ -145,12 +139,15 @@ class _Pass:
         return True
 
 
-def _changes_nothing(op: Op) -> bool:
-    """Tell whether an op only turns a 0-d array into a scalar, or the reverse."""
-    is_move = op.operator.family in ("getitem", "view") or op.operator in (ASTYPE, COPY)
-    if not is_move or len(op.inputs) != 1 or op.inputs[0].is_number:
-        return False
-    return op.inputs[0].form == op.outputs[0].form and not op.inputs[0].form.shape
+def _moved_by(op: Op) -> Var | None:
+    """Return the input whose elements an op gives unchanged, and in the same places."""
+    operator = op.operator
+    if operator in (GETITEM, SETITEM):
+        is_move = all(item is ... or item == slice(None) for item in op.params["index"])
+    else:
+        is_move = operator in (AS_NUMBER, AS_SCALAR, ASTYPE, COPY, RESHAPE, BROADCAST)
+    is_move = is_move and not op.stops_gradient
+    return op.inputs[-1] if is_move and op.inputs[-1].form == op.outputs[0].form else None
 
 
 def _identity(var: Var) -> Hashable:
