@@ -109,10 +109,13 @@ def test_the_errors_of_a_likelihood():
     def surprise(p, y):
         return np.sum((y - p["mean"]) ** 2) / (2 * p["spread"] ** 2) + len(y) * np.log(p["spread"])
 
-    data = NOISY.copy()
-    fit = minimize(surprise, {"mean": 1, "spread": 1}, (data,), bounds={"spread": (0.1, None)})
-    data[:] = 0
+    data, start = NOISY.copy(), {"mean": 1, "spread": 1}
+    fit, late = (minimize(surprise, start, (data,), bounds=(0.1, None)) for _ in range(2))
     assert_allclose(list(fit.stderr.values()), NOISY.std() / np.sqrt([30, 60]), rtol=1e-4)
+    data[:] = 0
+    assert "error" in str(fit) and "error" not in str(late)
+    with pytest.raises(ValueError, match="before changing"):
+        late["stderr"]
 
 
 def test_errors_at_a_bound_and_where_the_data_say_nothing():

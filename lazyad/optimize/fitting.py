@@ -12,8 +12,7 @@ from array_api_compat import is_dask_array
 from tqdm.auto import tqdm
 
 from lazyad.frontend import routed
-from lazyad.graph.arrays import detached
-from lazyad.graph.trees import flatten, tree_map
+from lazyad.graph.trees import flatten
 from lazyad.optimize.uncertainty import (
     CurveFit,
     FitResult,
@@ -160,12 +159,15 @@ def minimize(
         result = scipy.optimize.minimize(
             counted, start, method=method, jac=derivative, bounds=limits, **options
         )
-    # The errors are computed later, if at all, by when the caller may have changed the data.
-    data = tree_map(detached, args)
 
     def estimate() -> Any:
-        gradient = _compiled(flat, data, value_and_grad, once=True)(result.x)[1]
-        curvature = _compiled(flat, data, hessian, once=True)(result.x)
+        value, gradient = _compiled(flat, args, value_and_grad, once=True)(result.x)
+        if not np.isclose(value, result.fun, rtol=1e-5, atol=1e-9):
+            raise ValueError(
+                f"the loss was {result.fun} and is now {value}: read a fit's errors before "
+                "changing its data"
+            )
+        curvature = _compiled(flat, args, hessian, once=True)(result.x)
         return covariance_of_loss(result.x, gradient, curvature, limits)
 
     return FitResult.of(result, layout, None if options.get("constraints") else estimate)

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from scipy.optimize import OptimizeResult
 
+from lazyad.errors import LazyadError
 from lazyad.graph.trees import Outline, tree_map, unflatten
 from lazyad.ops.joining import as_array, pieces_of
 from lazyad.optimize.vectors import Layout
@@ -135,8 +137,11 @@ class FitResult(OptimizeResult):  # type: ignore[misc]
 
     @property
     def _has_errors(self) -> bool:
-        """Tell whether they are known, or so few that they may be computed unasked."""
-        return "cov" in self or bool(self._estimate and len(self._vector) <= _MOST_ROWS)
+        """Tell whether they are known, after computing them if they are few and can be had."""
+        if self._estimate and len(self._vector) <= _MOST_ROWS:
+            with suppress(LazyadError, ValueError):
+                self["cov"]
+        return "cov" in self
 
     def __reduce__(self) -> Any:
         """It pickles as SciPy's result, since the loss may not pickle, or may hold much data."""
