@@ -230,6 +230,8 @@ PANDAS = [
     lambda x: groups(x).rolling(2, min_periods=1).mean(),
     lambda x: column(x).ewm(span=3).mean(),
     lambda x: column(x).ewm(alpha=0.3, adjust=False, ignore_na=True, min_periods=2).mean(),
+    lambda x: GAPPY.ewm(alpha=x[0] / 3).mean() + DATA.ewm(halflife=x[1], adjust=False).mean(),
+    lambda x: frame(x).ewm(span=1 + x[0]).mean(),
     # Callbacks
     lambda x: column(x).map(lambda v: v**2) + (x * DATA).apply(math.sqrt),
     lambda x: GAPPY.apply(lambda v: float(x[0]) * v).mean(),

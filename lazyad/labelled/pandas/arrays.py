@@ -223,7 +223,11 @@ class NodeArray(OpsMixin, ExtensionArray):  # type: ignore[misc]
             return pd.arrays.NumpyExtensionArray(np.where(mask, objects, value))
         return NodeArray(np.where(mask, self.data, value))
 
-    def fillna(self, value: Any, limit: int | None = None, copy: bool = True) -> Any:
+    def fillna(
+        self, value: Any, limit: int | None = None, copy: bool = True, **pandas2: Any
+    ) -> Any:
+        if pandas2.get("method"):
+            return super().fillna(None, limit=limit, **pandas2)
         gaps = np.isnan(self.data)
         return self._where(~(gaps if limit is None else gaps & (np.cumsum(gaps) <= limit)), value)
 

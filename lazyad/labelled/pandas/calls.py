@@ -86,6 +86,11 @@ def _labelled_like(table: Any, name: str, args: Sequence[Any], value: Any) -> An
     return relabelled(table, value.copy()) if value.shape == table.shape else value
 
 
+def _shares_writes() -> bool:
+    """Before pandas 3 a write shows in views, which a new column that holds a node would leave."""
+    return int(pd.__version__.partition(".")[0]) < 3 and pd.options.mode.copy_on_write is not True
+
+
 def _prepared(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_write: bool) -> Any:
     first, rest = (args[0], tuple(args[1:])) if args else (None, ())
     table: Any = first.obj if isinstance(first, INDEXERS) else first
@@ -96,6 +101,8 @@ def _prepared(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_writ
     replaces_columns = replaces_columns and isinstance(rest[0], str | int | tuple)
     may_fill = name in _FILLING and isinstance(table, TABLES) and not replaces_columns
     if may_fill and (has_node((rest, kwargs)) or any(map(callable, leaves_of((rest, kwargs))))):
+        if is_write and _shares_writes():
+            raise refusal("a write that views share", "Set pd.options.mode.copy_on_write = True.")
         if is_write:
             table._mgr = receptive(table)._mgr
         else:

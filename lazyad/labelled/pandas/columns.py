@@ -42,7 +42,9 @@ VIEWERS = SeriesGroupBy, DataFrameGroupBy, Resampler, *WINDOWS, *INDEXERS
 
 def holds_node(obj: Any) -> bool:
     if isinstance(obj, VIEWERS):
-        obj = obj.obj
+        return holds_node(obj.obj) or isinstance(
+            getattr(obj, "__dict__", {}).get("_com"), ArrayNode
+        )
     if isinstance(obj, pd.DataFrame):
         return any(type(block.values) is NodeArray for block in obj._mgr.blocks)
     if isinstance(obj, pd.Series | pd.Index):

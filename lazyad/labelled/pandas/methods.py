@@ -21,6 +21,7 @@ from lazyad.labelled.pandas.columns import (
     with_columns,
 )
 from lazyad.labelled.pandas.statistics import covariance
+from lazyad.ops.joining import as_array
 
 
 def is_all_numbers(table: Any) -> bool:
@@ -168,6 +169,28 @@ def frame_corr(self: Any, method: str = "pearson", min_periods: Any = 1) -> Any:
     return _pairwise(self, None, min_periods, None) if is_known else NotImplemented
 
 
+#: By each way to give the decay of `ewm`: the centre of mass that it means.
+_CENTRES: dict[str, Any] = {
+    "com": lambda com: com,
+    "span": lambda span: (span - 1) / 2,
+    "halflife": lambda halflife: 1 / np.expm1(np.log(2) / halflife),
+    "alpha": lambda alpha: (1 - alpha) / alpha,
+}
+
+
+def ewm(self: Any, **options: Any) -> Any:
+    """The decay may be a node, as it is when a smoothing factor is fitted."""
+    name = next((key for key in _CENTRES if isinstance(options.get(key), ArrayNode)), None)
+    if name is None or "times" in options:
+        return NotImplemented
+    centre = _CENTRES[name](as_array(options[name]))
+    if not (centre >= 0) & np.isfinite(centre):
+        raise ValueError(f"{name} is out of its range")
+    window = self.ewm(**{**options, name: 1.0})
+    vars(window).update({name: options[name], "_com": centre})
+    return window
+
+
 def isna(obj: Any) -> Any:
     return np.isnan(obj) if isinstance(obj, ArrayNode) else NotImplemented
 
@@ -212,6 +235,7 @@ OVERRIDES: dict[Any, Any] = {
     pd.to_numeric: to_numeric,
 }
 for _kind in TABLES:
+    OVERRIDES[_kind.ewm] = ewm
     OVERRIDES |= {getattr(_kind, name): _selecting(name) for name in ("nlargest", "nsmallest")}
     OVERRIDES |= {_kind.dot: dot, _kind.__matmul__: dot, _kind.__rmatmul__: reflected_dot}
     OVERRIDES |= {_kind.to_numpy: to_numpy, _kind.where: where, _kind.mask: mask, _kind.clip: clip}
