@@ -177,7 +177,8 @@ class Block:
             is_number = family == "python" or (family == "identity" and inputs[0].is_number)
             outputs = [Var(Form(*form, recipe.device), is_number=is_number) for form in forms]
             self.ops.append(op := Op(recipe, inputs, outputs, blocks))
-            op.stops_gradient = call.stops_gradient
+            is_inexact = any(var.form.dtype.kind in "fc" for var in outputs)
+            op.stops_gradient = call.stops_gradient and is_inexact
             op.is_effect = has_effects and not blocks and _can_raise(op)
             return outputs if is_tuple else outputs[0]
 
