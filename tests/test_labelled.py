@@ -576,3 +576,42 @@ def test_jit_follows_a_registrys_settings():
     assert step(1.0) == step(1.0) == step(1.0) == 1
     registry.default_system = "cgs"
     assert step(1.0) == 100
+
+
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (lambda: np.ones(2) * u.m, lambda q: q.si.value, lambda q: q.__imul__(u.km)),
+        (lambda: np.ones(2) * u.m, lambda q: q.value, lambda q: q.fill(2 * u.m)),
+        (lambda: np.ones(2) * ureg.m, lambda q: q.m_as("m"), lambda q: q.__imul__(2)),
+        (lambda: 2.0 * ureg.m, lambda q: q.magnitude, lambda q: q.ito("cm")),
+        (FIELD.copy, lambda a: a.mean().data, lambda a: a.values.fill(0)),
+        (
+            FIELD.copy,
+            lambda a: a.integrate("lat").data,
+            lambda a: a.coords.update({"lat": [1, 2, 3]}),
+        ),
+        (FIELD.copy().to_dataset, lambda d: d.sum().field.data, lambda d: d.field.values.fill(0)),
+    ],
+)
+def test_jit_follows_a_change_of_labelled_data(make, read, change):
+    data = make()
+    step = la.jit(lambda k: read(k * data))
+    before = [step(1.0) for _ in range(3)][-1]
+    change(data)
+    assert not np.allclose(read(data), before)
+    assert_allclose(step(1.0), read(data))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (PIPES, PIPES.magnitude * ureg.m),
+        (DATA, DATA.set_axis(LABELS[::-1]), DATA.rename("other")),
+        (FIELD, FIELD.assign_coords(lat=[1, 2, 3]), FIELD.rename(lat="y")),
+    ],
+)
+def test_jit_tells_arguments_apart_by_their_labels(arguments):
+    step = la.jit(lambda k, data: k * data)
+    for data in arguments * 2:
+        assert labels(step(2.0, data)) == labels(data)

@@ -376,16 +376,20 @@ class Watch:
             return *cells, thing.__defaults__, thing.__kwdefaults__
         if isinstance(thing, type):
             return self._class_members(thing)
-        if isinstance(thing, _GENERATORS) or id(thing) in map(id, self.arrays):
-            return ()
         label, attributes = self._label(thing), _own_attributes(thing) or {}
+        # An array is watched already, but for what a subclass adds, such as a unit.
+        is_subclass = isinstance(thing, ndarray) and bool(attributes)
+        if isinstance(thing, _GENERATORS) or (
+            not is_subclass and id(thing) in map(id, self.arrays)
+        ):
+            return ()
         if is_outside and has_hidden_state(thing):
             if isinstance(thing, Iterator):
                 self.block(f"it can advance the iterator {label}")
             elif not depth:
                 self.block(f"it uses {label}, a {type(thing).__name__} that it cannot look into")
         module = type(thing).__module__
-        is_whole = is_stateless(module) or module.startswith("astropy.units")
+        is_whole = is_stateless(module) or (module.startswith("astropy.units") and not is_subclass)
         if is_whole and unchanged_test(thing, may_compile=False):
             return ()
         kinds = type(thing).__mro__

@@ -224,7 +224,7 @@ class NodeArray(OpsMixin, ExtensionArray):  # type: ignore[misc]
         return NodeArray(np.where(mask, self.data, value))
 
     def fillna(
-        self, value: Any, limit: int | None = None, copy: bool = True, **pandas2: Any
+        self, value: Any = None, limit: int | None = None, copy: bool = True, **pandas2: Any
     ) -> Any:
         if pandas2.get("method"):
             return super().fillna(None, limit=limit, **pandas2)

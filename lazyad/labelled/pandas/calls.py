@@ -16,7 +16,7 @@ import pandas as pd
 from pandas.api.types import pandas_dtype
 
 from lazyad.dispatch.replacements import replaces
-from lazyad.errors import LazyadError, is_own
+from lazyad.errors import LazyadError, UnsupportedError, is_own, located
 from lazyad.frontend import routed
 from lazyad.frontend.foreign import call_as_it_is
 from lazyad.frontend.session import session
@@ -102,7 +102,8 @@ def _prepared(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_writ
     may_fill = name in _FILLING and isinstance(table, TABLES) and not replaces_columns
     if may_fill and (has_node((rest, kwargs)) or any(map(callable, leaves_of((rest, kwargs))))):
         if is_write and _shares_writes():
-            raise refusal("a write that views share", "Set pd.options.mode.copy_on_write = True.")
+            cause = "pandas 2 shows this write in views too, which cannot hold a node"
+            raise UnsupportedError(located(cause, "Set pd.options.mode.copy_on_write = True."))
         if is_write:
             table._mgr = receptive(table)._mgr
         else:
