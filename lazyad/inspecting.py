@@ -3,10 +3,11 @@
 import html
 import importlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from lazyad.extending import node_behind
+from lazyad.frontend.capture.entries import uncaptured
 from lazyad.graph.arrays import AbstractNode, type_name
 from lazyad.graph.cache import state_of
 from lazyad.graph.devices import on_host
@@ -38,6 +39,12 @@ def _plan_lines(plan: Any) -> Iterator[str]:
     yield f"  memory: {workspace:,} bytes of workspace, {constants:,} of constants"
 
 
+def _loop_lines(reasons: Mapping[Any, str]) -> Iterator[str]:
+    yield from ["  loops that were written out step by step:"] * bool(reasons)
+    for location, reason in list(reasons.items())[:_MOST_LINES]:
+        yield from (f"    {location}", f"      {reason}")
+
+
 def _jit_lines(function: Any) -> Iterator[str]:
     state = function._lazyad_jit
     versions = list(state)
@@ -47,6 +54,7 @@ def _jit_lines(function: Any) -> Iterator[str]:
     for version in versions:
         yield f"A plan for ({', '.join(kind for _, kind in version.kinds[:_MOST_LINES])})"
         yield from _plan_lines(version.plan)
+        yield from _loop_lines(version.watch.uncaptured)
     yield f"Calls that NumPy has answered, and not a plan: {state.eager_calls}"
     yield "Traces:" if state.traces else "It has not been traced yet."
     yield from (f"  {number}. {reason}" for number, reason in state.traces)
@@ -66,6 +74,9 @@ def _node_lines(root: Node) -> Iterator[str]:
         else "It runs eagerly. Once hot, it would have this plan"
     )
     yield from _plan_lines(plan)
+    first = min((node.serial for node in order if node.inputs), default=root.serial)
+    during = (loop for loop in list(uncaptured) if first <= loop.moment <= root.serial)
+    yield from _loop_lines({loop.location: loop.reason for loop in during})
 
 
 def explain(subject: Any) -> None:

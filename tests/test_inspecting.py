@@ -127,3 +127,17 @@ def test_debug_nans_on_a_replay_leaves_gradients_alone_and_lets_masks_pass():
     with la.debug_nans(), pytest.raises(la.NonFiniteError, match=r"np.sqrt\(shifted\)"):
         y.backward()
     assert (x.grad == before).all()
+
+
+def test_explain_names_a_loop_that_was_written_out(capsys):
+    def chatty(x):
+        for _ in range(500):
+            x = np.sin(x)
+            print(end="")
+        return x
+
+    step = la.jit(chatty)
+    step(np.ones(3))
+    la.explain(step)
+    written_out = capsys.readouterr().out.partition("written out")[2]
+    assert "for _ in range(500)" in written_out and "print" in written_out

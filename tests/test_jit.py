@@ -59,8 +59,8 @@ def test_results_are_the_callers_and_keep_their_kinds():
         found["z"][:] = 1
 
 
-def test_a_branch_is_guarded_and_each_side_is_traced_once():
-    step = la.jit(lambda x: x * int(x[0]) if x.sum() > 0 else -x)
+def test_a_decision_that_sets_a_size_is_guarded_and_each_answer_is_traced_once():
+    step = la.jit(lambda x: sum([x] * int(x[0])) if x.sum() > 0 else -x)
     for _ in range(3):
         assert_allclose(
             [step(X + 1), step(X + 1.1), step(X + 2), step(-X)], [X + 1, X + 1.1, 2 * X + 4, X]

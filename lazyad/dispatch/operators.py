@@ -15,7 +15,7 @@ from lazyad.graph.variables import LeafNode
 from lazyad.ops.aliasing import View
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.declare import UFUNCS
-from lazyad.ops.joining import as_array
+from lazyad.ops.joining import ROW_CLASSES, as_array
 from lazyad.ops.labelled import is_simple_subclass, labelled_rules
 from lazyad.ops.products import sparse_product
 from lazyad.ops.python_numbers import ARITHMETIC, OtherTypeError, python_number
@@ -31,6 +31,7 @@ _COMMONEST: dict[Any, Binary] = {
 }
 _COMMONEST |= {np.power: np.power, np.matmul: np.matmul}
 _PYTHON_NUMBERS = frozenset({*NUMBER_CLASSES, *NUMBER_CLASSES.values()})
+_PYTHON_NUMBERS |= {ROW_CLASSES[kind] for kind in NUMBER_CLASSES}
 _ARITHMETIC = {
     "add": np.add,
     "sub": np.subtract,

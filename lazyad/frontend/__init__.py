@@ -13,6 +13,7 @@ from lazyad.frontend import (  # noqa: F401
     threads,
 )
 from lazyad.frontend.blocks import trace
+from lazyad.frontend.capture import entries  # noqa: F401
 from lazyad.frontend.lookalikes import alias
 from lazyad.frontend.operations import store
 from lazyad.frontend.promotion import live

@@ -8,8 +8,10 @@ from numpy import ndarray
 
 from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, is_scalar
 from lazyad.ops.aliasing import View
+from lazyad.ops.joining import ROW_CLASSES
 
 _NUMBERS: dict[type, type] = {stand_in: kind for kind, stand_in in NUMBER_CLASSES.items()}
+_NUMBERS |= {stand_in: kind for kind, stand_in in ROW_CLASSES.items() if kind}
 #: By the id of a node that is a transform's argument: a reference to it, the caller's array, and
 #: what the node held at first, which is that array unless it was copied.
 _originals: dict[int, tuple[Any, Any, Any]] = {}

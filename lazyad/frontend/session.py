@@ -15,6 +15,8 @@ class _Session(threading.local):
     shares_arrays = False
     #: While a loop or a branch is being captured: the interpreter that does it.
     interpreter: Any = None
+    #: What a capture that has just ended leaves to the frame that it ran for.
+    outcome: Any = None
     #: Hands a value from one call in a rewritten expression to the very next.
     passed: Any = None
 

@@ -157,6 +157,8 @@ class Watch:
         self.obstacle: str | None = None
         #: The call prints, logs or warns, which is no obstacle to `jit`.
         self.has_output = False
+        #: By location: why a loop was written out.
+        self.uncaptured: dict[Any, str] = {}
         #: By id, the random generators from outside; and the arrays.
         self.generators: dict[int, Any] = {}
         self.arrays: list[Any] = []

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-from numpy import generic, ndarray
+from numpy import generic
 
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric, same_bits
 from lazyad.graph.nodes import Annotation, Node, leaf

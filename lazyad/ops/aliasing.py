@@ -5,7 +5,7 @@ from the base again when that has moved on. Paths are followed on `layout`, an u
 the base's strides, so that NumPy itself works out which elements are meant.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -26,6 +26,9 @@ from lazyad.graph.variables import LeafNode
 from lazyad.ops.declare import unsupported
 from lazyad.ops.indexing import ARRAY, GETITEM, SETITEM, Index
 
+#: Each is called with an array and the node that a write is about to point it at.
+BEFORE_WRITE: list[Callable[[ArrayNode, Node], None]] = []
+
 
 class ReadOnlyError(LazyadError, ValueError):
     """An array that cannot be written to was."""
@@ -34,7 +37,7 @@ class ReadOnlyError(LazyadError, ValueError):
 class View(CachedNode):
     """An array that shares its elements with another."""
 
-    __slots__ = ("allowed", "base", "cached", "parent", "seen", "step")
+    __slots__ = ("allowed", "base", "cached", "is_moving", "parent", "seen", "step")
 
     base: ArrayNode
     parent: ArrayNode
@@ -45,16 +48,21 @@ class View(CachedNode):
     seen: Node | None
     #: no_grad() counts where the view is taken, not where it is read.
     allowed: int
+    #: Its place depends on an index that has no value yet, so no layout can tell where it lies.
+    is_moving: bool
 
     @property
     def node(self) -> Node:  # type: ignore[override]
-        if (current := self.base.node) is not self.seen:
-            state = local.state
+        state, current = local.state, self.base.node
+        # A node that a captured loop's body has made is never computed.
+        if current is not self.seen or not (
+            self.cached.computed or state.lazy or not current.computed or self.is_moving
+        ):
             allowed, state.allowed = state.allowed, self.allowed
             try:
-                if self.parent is self.base:
+                if self.parent is self.base or self.is_moving:
                     operator, scalars, params = self.step
-                    found = apply(operator, (self.base, *scalars), params)
+                    found = apply(operator, (self.parent, *scalars), params)
                 else:
                     part = _dense_layout(self)
                     found = _read(self.base, part)
@@ -97,7 +105,7 @@ def following(operator: Operator, x: Any, arrays: Sequence[Any], params: Mapping
     view = _Follower()
     view.base = view.parent = x
     view.step, view.allowed = (operator, arrays, params), local.state.allowed
-    view.cached, view.seen, view.layout = result.node, x.node, None
+    view.cached, view.seen, view.layout, view.is_moving = result.node, x.node, None, False
     freeze(view)
     return view
 
@@ -120,7 +128,10 @@ def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[
     view.base, view.parent, view.step = base, x, (operator, scalars, params)
     view.allowed = local.state.allowed & x.allowed if x is not base else local.state.allowed
     view.layout = view.seen = None
-    if base.layout is not None and not scalars:
+    view.is_moving = (x is not base and x.is_moving) or (
+        bool(scalars) and not all(s.node.computed for s in scalars)
+    )
+    if base.layout is not None and not (scalars or view.is_moving):
         # The base is being written to, and this view may never be read.
         layout = operator.forward(base.layout if x is base else _dense_layout(x), **params)
         if type(layout) is ndarray:
@@ -149,7 +160,7 @@ def view_like(base: ArrayNode, model: Any, offset: int) -> View:
         model.shape, model.dtype, memory, offset * bool(model.size), model.strides
     )
     view.layout.flags.writeable = model.flags.writeable
-    view.allowed, view.seen = local.state.allowed, None
+    view.allowed, view.seen, view.is_moving = local.state.allowed, None, False
     return view
 
 
@@ -202,7 +213,7 @@ def _dense_layout(x: Any) -> Any:
 
 def _follow(view: View, parent: Any) -> Any:
     operator, scalars, params = view.step
-    positions = [int(read(scalar, outside_too=True)) for scalar in scalars]
+    positions = [0 if view.is_moving else int(read(x, outside_too=True)) for x in scalars]
     return operator.forward(parent, *positions, **params)
 
 
@@ -270,6 +281,8 @@ def freeze(*arrays: Any) -> None:
 
 
 def _point_at(base: ArrayNode, node: Node) -> None:
+    for observe in BEFORE_WRITE:
+        observe(base, node)
     node.handle = ref(base)
     base.node = node
 
@@ -287,6 +300,12 @@ def write(
         return setattr(x.parent, x.step[0].name, part)
     if is_scalar(base.node):
         raise TypeError(f"'numpy.{base.dtype}' object does not support item assignment")
+    if x is not base and x.is_moving:
+        taken_by, scalars, params = x.step
+        if taken_by is not GETITEM:
+            raise unsupported("a write to a reshaped view at a traced position", "Index its base.")
+        changed = apply(operator, (x, value, *arrays), {"index": index})
+        return write(x.parent, params["index"], scalars, changed)
     if arrays and x is not base:
         changed = apply(operator, (x, value, *arrays), {"index": index})
         return write(x, (...,), (), changed)

@@ -127,13 +127,12 @@ def _without_gradient(function: Any, *args: Any, fixed_shape: bool = True) -> No
 
 
 _function: Any
-for _function in np.iscomplex, np.nanargmax, np.nanargmin, np.isposinf, np.isneginf, np.isreal:
+for _function in np.nanargmax, np.nanargmin:
     _without_gradient(_function, arr(3, 4))
-for _function in np.isclose, np.allclose, np.array_equal, np.array_equiv, np.isin:
+for _function in np.array_equiv, np.isin:
     _without_gradient(_function, arr(3, 4), arr(4))
 _without_gradient(np.unravel_index, arr(3, domain="index"), (2, 3))
 _without_gradient(np.ravel_multi_index, arr(2, 3, domain="index"), (4, 4))
 _without_gradient(np.lexsort, (arr(4), arr(4)))
-_without_gradient(np.digitize, arr(4), np.linspace(-1, 1, 5))
 _without_gradient(np.linalg.matrix_rank, arr(3, 4))
 _without_gradient(np.argwhere, arr(3, 4, domain="index"), fixed_shape=False)

@@ -180,6 +180,17 @@ SETITEM = _write(
     reads="c+ c+",
     forward=_set,
 )
+def set_distinct(x: Any, value: Any, *arrays: Any, index: Index) -> Any:
+    """A write to positions of which none repeats, so that its gradient need not look for that."""
+    return _set(x, value, *arrays, index=index)
+
+
+SET_DISTINCT = _write(
+    set_distinct,
+    SETITEM.rules[0],
+    lambda g, y, x, value, *arrays, index: _part_of(g, value, arrays, index),
+    reads="c+ c+",
+)
 ADD_AT = _write(
     add_at,
     lambda g, y, x, value, *arrays, index: _Carried(g, (), None),  # type: ignore[arg-type]

@@ -9,10 +9,22 @@ from numpy import generic, ndarray
 from numpy.lib.array_utils import normalize_axis_index
 
 from lazyad.graph.arrays import as_numeric
-from lazyad.graph.handles import ArrayNode, CachedNode, PythonNumber, as_constant
-from lazyad.graph.record import call
+from lazyad.graph.handles import (
+    NUMBER_CLASSES,
+    ArrayNode,
+    CachedNode,
+    PythonNumber,
+    as_constant,
+    wrap,
+)
+from lazyad.graph.nodes import Node
+from lazyad.graph.record import apply, call, plain
+from lazyad.graph.state import local
+from lazyad.graph.subgraphs import AS_NUMBER
+from lazyad.ops.aliasing import node_of
 from lazyad.ops.arithmetic import ASTYPE, cast
 from lazyad.ops.declare import arr, by_running, implements, primitive, sample
+from lazyad.ops.indexing import GETITEM
 from lazyad.ops.labelled import labelled_rules
 from lazyad.ops.views import along
 
@@ -45,7 +57,9 @@ def _stack_rule(g: Any, y: Any, *parts: Any, axis: int) -> list[Any]:
 
 
 def _join(function: Any, forward: Any, rule: Any) -> Any:
-    return primitive(function, "join", by_running(forward), forward=forward, joint_rule=rule)
+    return primitive(
+        function, "join", by_running(forward), forward=forward, joint_rule=rule, reads="-"
+    )
 
 
 CONCATENATE = _join(np.concatenate, _concatenate, _concatenate_rule)
@@ -64,6 +78,58 @@ def holds_node(data: Any) -> bool:
     return isinstance(data, ArrayNode)
 
 
+class _Row(CachedNode):
+    """An item of a list that a captured loop has filled. It has no node until that is needed."""
+
+    __slots__ = ()
+    whole: Any
+    position: int
+    own: Node | None
+
+    @property
+    def node(self) -> Node:
+        if self.own is None or not (self.own.computed or local.state.lazy):
+            row = call(GETITEM, self.whole, index=(self.position,))
+            self.own = node_of(apply(AS_NUMBER, (row,)) if isinstance(self, PythonNumber) else row)
+        return self.own
+
+    @node.setter
+    def node(self, node: Node) -> None:
+        self.own, self.position = node, -1  # type: ignore[misc]
+
+
+#: By the type of Python number that it stands for, or None.
+ROW_CLASSES = {
+    kind: type(
+        "CachedNode",
+        (_Row, base)[: 1 + (kind is not None)],
+        {"__slots__": ("whole", "position", "own")},
+    )
+    for kind, base in {None: CachedNode, **NUMBER_CLASSES}.items()
+}
+
+
+def rows_of(whole: Any, count: int, *, is_weak: bool) -> list[Any]:
+    if not whole.node.sources:
+        values = plain(whole)[:count]
+        return values.tolist() if is_weak else [row.copy() for row in values]  # type: ignore[no-any-return]
+    kind = ROW_CLASSES[type(whole.dtype.type(0).item()) if is_weak else None]
+    rows = [kind() for _ in range(count)]
+    for position, row in enumerate(rows):
+        row.whole, row.position, row.own, row.layout = whole, position, None, None
+    return rows
+
+
+def is_rows(items: Any) -> bool:
+    """Tell whether a sequence is all that `rows_of` gave, or a start of it, with nothing written."""
+    if not (isinstance(items, _SEQUENCES) and items and isinstance(items[0], _Row)):
+        return False
+    kind, whole = type(items[0]), items[0].whole
+    return all(
+        type(x) is kind and x.position == k and x.whole is whole for k, x in enumerate(items)
+    )
+
+
 def as_array(data: Any) -> Any:
     """Do what np.asarray does, but return a node if there is one in `data`."""
     if isinstance(data, ArrayNode):
@@ -74,6 +140,8 @@ def as_array(data: Any) -> Any:
         rules = labelled_rules[type(data)]
         data = data if rules is None else rules.unwrapped(data)
         return data if isinstance(data, ArrayNode) else as_constant(data)
+    if is_rows(data):
+        return wrap(node_of(data[0].whole[: len(data)].copy()))
     parts = [part if isinstance(part, _STACKABLE) else as_array(part) for part in data]
     joined = call(STACK, *parts, axis=0)
     return joined if len(joined.shape) == 1 else np.copy(joined, order="C")
@@ -111,12 +179,16 @@ def concatenate(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> A
     np.stack, arrays=0, samples=[sample([arr(), arr()]), sample([arr(3, 9), arr(3, 9)], axis=-1)]
 )
 def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
+    if is_rows(arrays) and dtype is None:
+        return np.moveaxis(as_array(arrays), 0, axis)
     parts = _parts(arrays, dtype)
     return call(STACK, *parts, axis=normalize_axis_index(axis, parts[0].ndim + 1))
 
 
 @implements(np.vstack, arrays=0, samples=[sample([arr(2, 4), arr(4)])])
 def vstack(tup: Sequence[Any], *, dtype: Any = None) -> Any:
+    if is_rows(tup) and dtype is None and tup[0].ndim == 1:
+        return as_array(tup)
     return concatenate([np.atleast_2d(part) for part in _parts(tup, dtype)])
 
 

@@ -17,7 +17,7 @@ from lazyad.graph.record import apply
 from lazyad.graph.subgraphs import AS_NUMBER, as_number
 from lazyad.ops import arithmetic, maths  # noqa: F401 - they declare the ufuncs
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import UFUNCS, primitive
+from lazyad.ops.declare import UFUNCS, always, primitive
 
 _NEVER_RAISE = (np.add, np.subtract, np.multiply, np.negative, np.positive, np.absolute)
 _BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
@@ -100,6 +100,8 @@ EXACT_SUM = primitive(
     lambda x: ((), x.dtype),
     lambda g, y, x: np.broadcast_to(g, x.shape),
     forward=lambda x: np.float64(math.fsum(x)),
+    reads="-",
+    can_raise=always,
 )
 TRUNCATE = _declare(int, np.trunc, lambda _: int)
 

@@ -15,10 +15,10 @@ from lazyad.graph.handles import ArrayNode, CachedNode, is_scalar
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import apply, read
 from lazyad.ops.aliasing import View, node_of, overwrite, view_of, write
-from lazyad.ops.arithmetic import cast
+from lazyad.ops.arithmetic import ASTYPE, cast
 from lazyad.ops.declare import primitive, unsupported
 from lazyad.ops.deferring import awaits_a_feed, deferred
-from lazyad.ops.indexing import ARRAY, GETITEM, SETITEM, Index
+from lazyad.ops.indexing import ARRAY, GETITEM, SETITEM, Index, filled
 from lazyad.ops.joining import as_array
 
 _STATIC = frozenset({int, type(None)})
@@ -110,8 +110,22 @@ def _is_one_boolean(index: Any) -> bool:
     return is_boolean and not np.ndim(index)
 
 
+def _as_one_index(view: View, index: Any) -> tuple[Any, Any]:
+    """Make `a[i, j]` of `a[i][j]`, which would cost a whole row where `i` is traced."""
+    operator, scalars, params = view.step
+    items = index if type(index) is tuple else (index,)
+    is_row = operator is GETITEM and all(
+        item is ARRAY or type(item) is int for item in params["index"]
+    )
+    if is_row and all(type(item) in (int, slice) or _is_integer(item) for item in items):
+        return view.parent, (*filled(params["index"], scalars), *items)
+    return view, index
+
+
 def subscript(x: Any, index: Any) -> Any:
     """Return `x[index]`, also for a plain `x` and an index that holds nodes."""
+    if type(x) is View and x.is_moving:
+        x, index = _as_one_index(x, index)
     if type(index) is int:
         if type(x) is CachedNode and len(x.node.shape or ()) == 1:  # an element, which is a copy
             return apply(GETITEM, (x,), {"index": (index,)})
@@ -133,6 +147,8 @@ def assign(x: ArrayNode, index: Any, value: Any, operator: Operator = SETITEM) -
     """Run `x[index] = value`."""
     if not (isinstance(value, ArrayNode | ndarray) or type(value) in PYTHON_NUMBERS):
         value = as_array(value)
+    if type(x) is View and x.is_moving:
+        x, index = _as_one_index(x, index)
     if type(index) not in _PLAIN and _is_one_boolean(index):
         if not is_scalar(x.node):
             return assign(x[None], np.reshape(index, 1), value, operator)
@@ -146,13 +162,21 @@ def assign(x: ArrayNode, index: Any, value: Any, operator: Operator = SETITEM) -
         mask = index.reshape(index.shape + (1,) * (x.ndim - index.ndim))
         return overwrite(x, np.where(mask, cast(value, x.dtype), x))
     static, arrays = parse_index(x, index)
-    if type(value) is View and value.parent is x and operator is SETITEM and not arrays:
+    if type(value) is View and value.parent is x and operator is SETITEM:
         _refuse_shuffle()
         # `x[i] += v` ends by storing a view onto itself.
         taken_by, scalars, params = value.step
-        if taken_by is GETITEM and not scalars and params["index"] == static:
+        is_same = len(scalars) == len(arrays) and all(map(_is_same_integer, scalars, arrays))
+        if taken_by is GETITEM and is_same and params["index"] == static:
             return None
     return write(x, static, arrays, value, operator)
+
+
+def _is_same_integer(a: Any, b: Any) -> bool:
+    """A Python int is converted anew for each index that it stands in."""
+    nodes = [node_of(x) for x in (a, b)]
+    first, second = (n.inputs[0] if n.operator is ASTYPE else n for n in nodes)
+    return first is second and a.dtype == b.dtype
 
 
 def _refuse_shuffle() -> None:

@@ -201,6 +201,9 @@ def shared_passes(order: Iterable[Node]) -> dict[Node, Node]:
 
 
 def _is_graph_of(graph: Subgraph, region: Node) -> bool:
-    heads = [Form.of(region.inputs[0]), *([region.params["bound"]] * (region.operator is LOOP))]
+    heads = [
+        Form.of(region.inputs[0]),
+        *([region.params["bound"]] if region.operator is LOOP else ()),
+    ]
     settings = region.params.items()
     return any(graph == _region_call(region.operator, head, *settings) for head in heads)
