@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import is_native, versions
 from numpy.testing import assert_allclose
-from test_rolling import implicit, leapfrog, pendulum, recurrence
+from python_loops import implicit, leapfrog, pendulum, recurrence
 
 import lazyad as la
 from lazyad.graph.trees import flatten

@@ -9,7 +9,7 @@ from lazyad.compiler import listing
 from lazyad.compiler.ir.buffers import FIRST_ARGUMENT
 from lazyad.compiler.ir.tensors import Program, Tensor, unreshaped
 from lazyad.compiler.lowering.calls import Input
-from lazyad.compiler.lowering.rolling import lower
+from lazyad.compiler.lowering.nodes import lower
 from lazyad.compiler.passes.assignments import write_out
 from lazyad.compiler.passes.fusion import fuse
 from lazyad.compiler.passes.memory import plan_memory

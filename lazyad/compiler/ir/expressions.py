@@ -43,7 +43,7 @@ class Assignment(NamedTuple):
     statements: list[Statement]
     #: Each access with whether it is masked.
     reads: list[tuple[Access, bool]]
-    #: The ops that it computes, which tell its cost and where a loop of the trace repeats.
+    #: The ops that it computes, which tell its cost and where to cut a long nest.
     ops: list[str]
     #: It needs a loop order of its own.
     solitary: bool

@@ -55,6 +55,16 @@ def _folded(call: PythonCall, args: Sequence[Tensor]) -> Sequence[Any] | None:
     return found if is_as_typed else None
 
 
+def lower(
+    program: Program, inputs: dict[Node, Input], outputs: Sequence[Node], order: Sequence[Node]
+) -> list[Tensor]:
+    """Let a program compute the nodes in `order`, and return the outputs. Others are constants."""
+    nodes = [node for node in order if node.inputs and node not in inputs]
+    lowering = Lowering(program, inputs, nodes)
+    lowering.add_all(nodes)
+    return [lowering.output(node) for node in outputs]
+
+
 class Lowering:
     """Adds nodes to a program. One that it is not given is a constant."""
 
@@ -74,15 +84,6 @@ class Lowering:
             self.given[node] = stored
             self.found[node] = from_stored(program, stored, spec.dtype)
         self.overwritten = {node.inputs[0] for node in order if node.operator.in_place}
-        self.note_pullbacks(order)
-
-    def note_pullbacks(self, nodes: Sequence[Node]) -> None:
-        if any(node.operator.family == "pullback" for node in nodes):
-            self.pullbacks |= shared_passes(nodes)
-
-    def may_be_native(self, node: Node) -> bool:
-        family = node.operator.family
-        return family == "fourier" or (family in LOWERINGS and family not in (*REGIONS, "numpy"))
 
     def constant(self, value: Any) -> Any:
         array = np.asarray(on_host(value))
@@ -114,6 +115,8 @@ class Lowering:
         return [self.operand(parent) for parent in node.inputs]
 
     def add_all(self, nodes: Sequence[Node]) -> None:
+        if any(node.operator.family == "pullback" for node in nodes):
+            self.pullbacks |= shared_passes(nodes)
         for node in nodes:
             self.add(node)
 
@@ -162,9 +165,9 @@ class Lowering:
         if operator.family == "fourier" and program.target.generates_fourier:
             return fourier.lower(program, node, self.tensor(node.inputs[0]))
         if operator.family in ("matmul", "convolve"):
-            lower, real = linear_algebra.LOWERINGS[operator.family], self._part(node, 0)
+            product, real = linear_algebra.LOWERINGS[operator.family], self._part(node, 0)
             return complex_numbers.bilinear(
-                program, partial(lower, program, real), *map(self.tensor, node.inputs)
+                program, partial(product, program, real), *map(self.tensor, node.inputs)
             )
         is_sum = operator.family in ("reduction", "scan") and operator.ufunc is np.add
         if node.dtype not in ("F", "D") or not (is_sum or operator.family in _DATA_INPUTS):

@@ -36,7 +36,6 @@ def _inline(lowering: "Lowering", subgraph: Subgraph, arguments: Sequence[Any]) 
     first = len(nodes)
     for call in subgraph.calls:
         nodes.append(like(call.recipe, inputs=tuple(nodes[k] for k in call.inputs)))
-    lowering.note_pullbacks(nodes[first:])
     lowering.add_all(nodes[first:])
     return [lowering.tensor(nodes[k]) for k in subgraph.outputs]
 

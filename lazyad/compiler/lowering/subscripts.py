@@ -1,6 +1,6 @@
 """NumPy's indexing as views, updates, gathers and scatters. Every computed index is checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,9 +12,6 @@ from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol, select
 from lazyad.graph.arrays import Shape
 from lazyad.ops.indexing import ARRAY, spelled_out
 
-#: By axis: how far an index that slides with a loop has moved. Such a shift needs no check.
-Shifts = Mapping[int, Tensor] | None
-
 
 class _Selection(NamedTuple):
     shape: Shape
@@ -22,14 +19,6 @@ class _Selection(NamedTuple):
     index: affine.Index  # type: ignore[assignment]
     axes: tuple[int, ...]
     positions: tuple[Tensor, ...]
-
-    def shifted(self, program: Program, shifts: Shifts) -> "_Selection":
-        if not shifts or 0 in self.shape:
-            return self
-        moved = {axis: program.broadcast(shift, self.shape) for axis, shift in shifts.items()}
-        moved |= zip(self.axes, self.positions, strict=True)
-        axes = tuple(sorted(moved))
-        return self._replace(axes=axes, positions=tuple(moved[axis] for axis in axes))
 
 
 def _select(
@@ -145,19 +134,15 @@ def _all_distinct(positions: Sequence[Tensor], block: Shape) -> bool:
 
 
 def lower_read(
-    program: Program,
-    base: Tensor,
-    arrays: Sequence[Tensor],
-    index: Sequence[Any],
-    shifts: Shifts = None,
+    program: Program, base: Tensor, arrays: Sequence[Tensor], index: Sequence[Any]
 ) -> Tensor:
     selection = _select(program, base.shape, index, arrays, distinct=False)
-    shape, regular, axes, positions = selection.shifted(program, shifts)
+    shape, regular, _, positions = selection
     if 0 in shape:
         return program.empty(shape, base.dtype)
     if not positions or base.op in ("scalar", "empty"):
         return program.view(base, regular, shape)
-    return _gathered(program, base, _Selection(shape, regular, axes, positions))
+    return _gathered(program, base, selection)
 
 
 def _through(
@@ -225,12 +210,10 @@ def lower_write(
     arrays: Sequence[Tensor],
     value: Tensor,
     index: Sequence[Any],
-    shifts: Shifts = None,
     *,
     add: bool,
 ) -> Tensor:
-    selection = _select(program, base.shape, index, arrays, distinct=True)
-    shape, regular, axes, positions = selection.shifted(program, shifts)
+    shape, regular, axes, positions = _select(program, base.shape, index, arrays, distinct=True)
     if 0 in shape:
         return base
     if len(value.shape) > len(shape):
