@@ -177,6 +177,8 @@ FOLLOWED = [
     a_truth_value,
     a_key_with_its_own_hash,
     replaced_code,
+    a_default_of_an_inner_function,
+    a_class_made_inside,
     a_pattern,
     an_import_inside,
     a_module_by_name,

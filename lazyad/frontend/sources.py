@@ -8,6 +8,7 @@ import __future__
 
 import ast
 import dis
+import inspect
 import linecache
 import sys
 import warnings
@@ -90,6 +91,7 @@ def _bare(definition: Definition, first_line: int) -> Definition:
 
 def _instructions(code: CodeType, *, with_jumps: bool) -> Iterator[tuple[Any, ...]]:
     listed = list(dis.get_instructions(code))
+    is_class = not code.co_flags & inspect.CO_OPTIMIZED  # its body holds its qualified name
     lines = {item.offset: item.positions and item.positions.lineno for item in listed}
     for item in listed:
         name, value, line = item.opname.replace("_BORROW", ""), item.argval, lines[item.offset]
@@ -99,7 +101,7 @@ def _instructions(code: CodeType, *, with_jumps: bool) -> Iterator[tuple[Any, ..
             yield from _instructions(value, with_jumps=with_jumps)
         elif name.count("_FAST") == 2:  # two instructions in one
             yield from ((line, f"{op}_FAST", v) for op, v in zip(name.split("_")[::2], value))
-        elif name not in _INCIDENTAL:
+        elif name not in _INCIDENTAL and not (is_class and value == code.co_qualname):
             value = sorted(map(repr, value)) if type(value) is frozenset else value
             yield line, _SAME_OPS.get(name, name), repr(value)
 
