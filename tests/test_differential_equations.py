@@ -260,10 +260,10 @@ def test_a_failure_is_reported_as_scipy_does_and_has_no_gradient(method):
 
 
 def switched(t, y, p):
-    return -p[0] * y if t < p[1] else 1 - y
+    return np.where(t < p[1], -p[0] * y, 1 - y)
 
 
-def test_a_jump_whose_time_varies_is_refused_until_the_solve_is_split(way):
+def test_a_jump_whose_time_varies(way):
     def whole(p):
         return integrate.solve_ivp(switched, (0, 2), [1], args=[p], **TIGHT).y[0, -1]
 
@@ -271,11 +271,44 @@ def test_a_jump_whose_time_varies_is_refused_until_the_solve_is_split(way):
         first = integrate.solve_ivp(switched, (0, p[1]), [1], args=[p], **TIGHT)
         return integrate.solve_ivp(switched, (p[1], 2), first.y[:, -1], args=[p], **TIGHT).y[0, -1]
 
-    expected = numerical_gradient(lambda p: 1 + np.expm1(-p[0] * p[1]) * np.exp(p[1] - 2), P)
-    with pytest.raises(la.SolverError, match=r"jumps at t = 1\.3,"):
-        la.grad(whole)(P)
-    assert_allclose(la.grad(split)(P), expected, rtol=1e-6)
-    assert la.grad(lambda rate: whole((rate, 1.3)))(0.7) == pytest.approx(expected[0], rel=1e-6)
+    def exact(p):
+        return 1 + np.expm1(-p[0] * p[1]) * np.exp(p[1] - 2)
+
+    for f in whole, split:
+        assert_allclose(la.grad(f)(P), la.grad(exact)(P), rtol=1e-6)
+    assert_allclose(la.hessian(split)(P), la.hessian(exact)(P), rtol=1e-5)
+    with pytest.raises(la.SolverError, match=r"jumps at t = 1\.3, so that only a first"):
+        la.hessian(whole)(P)
+
+
+@pytest.mark.parametrize(("method", "end"), [("RK45", -3), ("Radau", 3)])
+def test_jumps_at_thresholds_of_the_state(method, end, way):
+    def f(p):
+        def tank(t, y):  # it runs dry, and a valve opens on the way
+            flow = np.where(y[0] > 0, p[0] + (y[0] < p[1] / 2), 0) * np.sign(end)
+            return [-flow, y[0] * np.cos(t)]
+
+        times = np.linspace(0, end, 7)
+        return np.sum(integrate.solve_ivp(tank, (0, end), p[::-1], method, times, **TIGHT).y ** 2)
+
+    assert_allclose(la.grad(f)(P), numerical_gradient(f, P, 1e-3), rtol=2e-4)
+    assert la.jvp(f, (P,), (P,))[1] == pytest.approx(la.grad(f)(P) @ P, rel=1e-6)
+
+
+def test_a_slope_that_is_not_known_at_a_jump_is_refused():
+    def sliding(p):
+        return integrate.solve_ivp(lambda t, y: 0.5 - np.sign(y - p), (0, 1), [0]).y[0, -1]
+
+    def stopped(p):
+        def reaches(t, y):
+            return y[0] - p
+
+        rising = lambda t, y: np.where(y < p, 1, 2)  # noqa: E731
+        return integrate.solve_ivp(rising, (0, 2), [0], events=reaches, **TIGHT).t_events[0][0]
+
+    for f, cause in (sliding, "slides"), (stopped, "at a jump"):
+        with pytest.raises(la.SolverError, match=cause):
+            la.grad(f)(1.0)
 
 
 def test_a_right_hand_side_as_users_write_it(way):

@@ -284,9 +284,9 @@ def test_many_unknowns_need_no_matrix():
         (lambda p: integrate.quad(lambda x: p / x, 0, 1)[0], "converge"),
         (lambda p: integrate.quad(lambda x: (p - x) ** -0.5, 0, p)[0], "change of variables"),
         (lambda p: integrate.quad(lambda x: (p - x) ** -0.05, 0, p)[0], "change of variables"),
-        (lambda p: integrate.quad(lambda x: np.where(x < p, x, 0), 0, 3)[0], "jumps at 2,"),
-        (lambda p: integrate.quad(lambda x: 1.0 if x < p else 0.0, 0, 3)[0], "jumps at 2,"),
-        (la.grad(lambda p: integrate.quad(lambda x: abs(x - p), 0, 3)[0]), "jumps at 2,"),
+        (lambda p: integrate.quad(lambda x: lookup(x - p + 1), 0, 2.5)[0], "jumps at 2,"),
+        (lambda p: integrate.quad(lambda x: 1.0 * (x < p) + (x < 2), 0, 3)[0], "jumps at 2,"),
+        (la.grad(lambda p: integrate.quad(lambda x: x * (x < p), 0, 3)[0]), "jumps at 2,"),
     ],
 )
 @pytest.mark.filterwarnings("ignore")
@@ -317,8 +317,26 @@ def test_a_jump_is_found_inside_regions():
         return integrate.quad(integrand, 0, 3)[0]
 
     assert la.grad(f)(1.0, 0) == pytest.approx(-2)
-    with pytest.raises(la.SolverError, match="jumps at 1,"):
-        la.grad(f)(1.0, 1)
+    assert la.grad(f)(1.0, 1) == pytest.approx(-3)
+
+
+@pytest.mark.parametrize(
+    ("integrand", "expected"),
+    [
+        (lambda x, p: np.where(x**2 < p[0], x * p[1], 0), [0.65, 0.35]),
+        (lambda x, p: np.heaviside(x - p[0], 0) * x + np.sign(p[1] - x), [-0.7, 2]),
+        (lambda x, p: np.floor(x / p[0]), [-3, 0]),
+        (lambda x, p: np.searchsorted(p, x) * x, [-0.7, -1.3]),
+    ],
+)
+def test_a_jump_that_moves_adds_its_height(integrand, expected):
+    found = both(lambda p: integrate.quad(integrand, 2, 0, (p,), limit=200)[0], P)
+    assert_allclose(-found, expected, atol=1e-7)
+
+
+def test_the_second_derivative_of_an_integrand_with_a_kink():
+    area = la.hessian(lambda p: integrate.quad(lambda x: abs(x - p), 0, 3)[0])
+    assert [area(1.1), area(1.5)] == pytest.approx([2, 2])
 
 
 def test_a_replay_checks_again():

@@ -1,11 +1,11 @@
-"""Finding a jump in an integrand, or in a differential equation, whose place varies.
+"""Finding the jumps of an integrand, or of a differential equation, whose places vary.
 
 Such a jump adds a term to the derivative that differentiating the function cannot see. So the
 function's decisions (comparisons, signs and roundings) that depend on what varies are followed
 along the path. Where one changes, bisection finds the place, and the two sides are compared.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -64,13 +64,19 @@ def _decided(node: Node, moves: Sequence[bool]) -> Any:
 
         first = np.float64(0), *inputs[1 : 1 + count]
         return record_loop(inputs[0], step, first, node.params["bound"])[1]
+    return decision_of(node)
+
+
+def decision_of(node: Node) -> Any:
+    """Return what stays the same for as long as a call does not jump, or None if it never does."""
+    operator = node.operator
     if type(node.dtype) is list or node.is_guard:
         return None
     if node.dtype.kind in "biu":
         return None if operator.family == "pick" else strongly_typed(wrap(node))
     is_elementwise = operator.family in ("elementwise", "python") and node.dtype.kind == "f"
     piece = _PIECES.get(operator.ufunc or operator.function) if is_elementwise else None
-    return piece and piece(*inputs)
+    return piece and piece(*map(strongly_typed, map(wrap, node.inputs)))
 
 
 def _digest(function: Function, positions: Sequence[int], *args: Any) -> Arrays:
@@ -96,31 +102,38 @@ def _decisions(f: Callback, positions: Sequence[int], *args: Any) -> Arrays:
     return _digest(f.inline, positions, *args)
 
 
-def moving_jump(
+def may_jump(f: Callback, positions: Sequence[int], example: Sequence[Any]) -> bool:
+    decisions = f.derived(_decisions, example, tuple(positions))
+    return not (isinstance(decisions, Staged) and decisions.is_constant)
+
+
+def moving_jumps(
     f: Callback,
     positions: Sequence[int],
     example: Sequence[Any],
     path: Callable[[Any], Iterable[Sequence[Any]]],
     grid: Callable[[], Any],
-) -> float | None:
-    """Return a place where `f` jumps because of the chosen arguments, if a grid shows one.
+) -> Iterator[tuple[Any, Any]]:
+    """Yield the two sides of each jump of `f` that a grid shows, and the chosen arguments cause.
 
     `path` gives f's arguments at each of an array of places, and `example` has their forms.
     """
+    if not may_jump(f, positions, example):
+        return
     decisions = f.derived(_decisions, example, tuple(positions))
-    if isinstance(decisions, Staged) and decisions.is_constant:
-        return None
 
     def along(function: Callback, *places: Any) -> Any:
         return np.array([function.run(*args)[0] for args in path(np.array(places))])
 
-    places, typical = grid(), None
-    for (low, before), (end, last) in pairwise(zip(places, along(decisions, *places))):
-        while before != last and low < end:
+    places = grid()
+    typical, low = None, places[0]
+    for (start, before), (end, last) in pairwise(zip(places, along(decisions, *places))):
+        before, low = (before, start) if low <= start else (along(decisions, low)[0], low)
+        while low < end and before != last:
             if typical is None:
                 typical = np.fmax.reduce(np.abs(along(f, *places[:: 1 + len(places) // 8])))
             size = np.fmax(typical, np.fmax.reduce(np.abs(along(f, low, end))))
-            high, width = end, end - low
+            high = end
             for _ in range(_ROUNDS):
                 for _ in range(_HALVINGS):
                     middle = (low + high) / 2
@@ -129,8 +142,8 @@ def moving_jump(
                 if not (np.abs(np.diff(along(f, low, high), axis=0)) > _SMALLEST_JUMP * size).any():
                     break
             else:
-                return float(high)
-            # Rounding may flip a decision many times right at its place.
-            low = max(high + 1e-6 * width, np.nextafter(high, np.inf))
-            before = along(decisions, low)[0] if low < end else last
-    return None
+                # Right at its place a decision may waver, or have a third value, as a sign has.
+                margin = 1e-10 * (end - start) + 1e-14 * abs(high)
+                high = min(high + margin, places[-1])
+                yield max(low - margin, places[0]), high
+            low, before = high, along(decisions, high)[0]

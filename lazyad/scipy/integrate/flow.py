@@ -16,14 +16,16 @@ import numpy as np
 from lazyad.extending import stop_gradient
 from lazyad.graph.record import call
 from lazyad.graph.subgraphs import Form
-from lazyad.implicit.callbacks import REAL, Callback, by_rows
+from lazyad.implicit.callbacks import REAL, SCALAR, Callback, by_rows
 from lazyad.implicit.derivatives import Arrays
 from lazyad.implicit.hosted import hosted, solution_marker
-from lazyad.implicit.jumps import moving_jump
+from lazyad.implicit.jumps import may_jump
 from lazyad.ops.joining import pieces_of
+from lazyad.scipy.integrate.impulses import Varied, check_sides, impulses_along
 from lazyad.scipy.integrate.limits import nudged
 from lazyad.scipy.integrate.marching import System
 from lazyad.scipy.integrate.trajectories import (
+    Impulse,
     Problem,
     StepTooSmallError,
     Trajectory,
@@ -37,52 +39,24 @@ _FEW_INPUTS, _SEVERAL_INPUTS, _SMALL_STATE = 4, 24, 2000
 _START, _TIMES, _STATE = 1, 3, 4
 
 
-class _Varied(NamedTuple):
-    """An equation that is being differentiated. Its state and parameters lead those of a flow."""
-
-    rhs: Callback
-    #: Of the arguments that vary, other than the state.
-    positions: tuple[int, ...]
-    size: int
-    params: int
-
-
 class Flow(NamedTuple):
     problem: Problem
     system: System
-    varied: _Varied | None = None
+    varied: Varied | None = None
 
 
-def _solved(flow: Flow, atol: Any, start: Any, end: Any, times: Any, *rest: Any) -> Trajectory:
-    problem = flow.problem
+def _solved(
+    flow: Flow, atol: Any, start: Any, end: Any, times: Any, *rest: Any
+) -> tuple[Trajectory, Sequence[Impulse]]:
+    problem, varied = flow.problem, flow.varied
     if np.isnan(end):
         raise problem.refusal("the solver failed", "Look at its message or its warning.")
     found = problem.trajectory(flow.system, atol, start, end, times, *rest)
-    if flow.varied is None:
-        return found
+    if varied is None:
+        return found, ()
     if (found.direction * times < found.start - 1e-8 * (found.end - found.start)).any():
         raise problem.refusal("a time lies before the start", "Solve towards it from the start.")
-    rhs, positions, size, count = flow.varied
-    params = rest[1 : 1 + count]
-
-    def path(places: Any) -> list[Any]:
-        inside = found.direction * np.minimum(places, nudged(found.end, found.start))
-        rows = found.at(found.direction * places)[:, :size]
-        return [(t, y, *params) for t, y in zip(inside, rows)]
-
-    def grid() -> Any:
-        mesh = found.direction * found.times()
-        mesh[0] += 1e-6 * (mesh[:2][-1] - mesh[0])  # a state may start right at a threshold
-        return mesh
-
-    place = moving_jump(rhs, (1, *positions), (start, rest[0][:size], *params), path, grid)
-    if place is not None:
-        raise problem.refusal(
-            f"its right-hand side, or a derivative of that, jumps at t = "
-            f"{found.direction * place:.6g}, a time that varies",
-            "Solve up to that time, or up to a terminal event, and start a second solve there.",
-        )
-    return found
+    return found, impulses_along(problem, varied, found)
 
 
 def _failure(problem: Problem, error: StepTooSmallError) -> Exception:
@@ -94,15 +68,21 @@ def _failure(problem: Problem, error: StepTooSmallError) -> Exception:
 
 def values(flow: Flow, *inputs: Any) -> tuple[Any]:
     try:
-        return (_solved(flow, *inputs).at(inputs[_TIMES]),)
+        found, impulses = _solved(flow, *inputs)
+        if impulses:  # now that they are known, the tangents can take them
+            ends = found.direction * found.start, found.direction * found.end
+            given = inputs[0], *ends, found.times(), found.y0, found.params, impulses
+            found = Trajectory(flow.problem, flow.system, *given)
+        return (found.at(inputs[_TIMES]),)
     except StepTooSmallError as error:
         raise _failure(flow.problem, error) from None
 
 
 def _adjoint(flow: Flow, positions: tuple[int, ...], seeds: Any, *inputs: Any) -> tuple[Any]:
     try:
-        found = _solved(flow, *inputs)
-        return (adjoint_along(found, flow.problem, positions, inputs[0], inputs[_TIMES], seeds),)
+        found, impulses = _solved(flow, *inputs)
+        given = positions, inputs[0], inputs[_TIMES], seeds, impulses
+        return (adjoint_along(found, flow.problem, *given),)
     except StepTooSmallError as error:
         raise _failure(flow.problem, error) from None
 
@@ -145,7 +125,7 @@ def _extended(
     examples = start, state, *params, *tangents
     rhs = flow.system.rhs.derived(_with_tangents, examples, len(y0), tuple(positions))
     system = flow.system._replace(rhs=rhs, is_strict=True)
-    varied = _Varied(flow.system.rhs, tuple(positions), len(y0), len(params))
+    varied = Varied(flow.system.rhs, tuple(positions), len(y0), len(params))
     return Flow(flow.problem, system, varied), (atol, start, end, times, state, *params, *tangents)
 
 
@@ -165,7 +145,7 @@ def _by_adjoint(flow: Flow, positions: tuple[int, ...], g: Any, inputs: Sequence
     # The user's own solution serves, unless only its steps are accurate, and not what lies between.
     if problem.method == "Radau" or not problem.primal:
         system = system._replace(is_strict=True)
-    flow = Flow(problem, system, _Varied(system.rhs, positions, len(y0), len(params)))
+    flow = Flow(problem, system, Varied(system.rhs, positions, len(y0), len(params)))
     form = Form((len(y0) + sum(params[k - 2].size for k in positions),), REAL)
     (found,) = hosted(_adjoint, [flow, positions], [form], g, *inputs)
     return call(ADJOINT, found, g, *inputs, flow=flow, positions=positions)
@@ -173,15 +153,19 @@ def _by_adjoint(flow: Flow, positions: tuple[int, ...], g: Any, inputs: Sequence
 
 def _gradients(flow: Flow, wanted: Sequence[bool], g: Any, states: Any, *inputs: Any) -> Arrays:
     """Give the gradient of `sum(g * states)` in each input that is wanted."""
-    _, start, end, times, y0, *params = inputs
+    atol, start, end, times, y0, *params = inputs
     rhs, found = flow.system.rhs, list[Any]([None] * len(inputs))
     rhs.verify()
     if not g.size:
         return found
     if wanted[_TIMES]:
-        rows = True, True, *(False for _ in params)
-        (slopes,) = rhs.derive(by_rows, [rows], nudged(times, start), states, *params)
-        found[_TIMES] = np.sum(g * slopes, 1)
+        rows, given = (
+            (True, True, *(False for _ in params)),
+            (nudged(times, start), states, *params),
+        )
+        found[_TIMES] = np.sum(g * rhs.derive(by_rows, [rows], *given)[0], 1)
+        if may_jump(rhs, (1,), (start, y0, *params)):
+            found[_TIMES] *= hosted(check_sides, (flow.problem, rhs), [SCALAR], atol, *given)[0]
     positions = tuple(k for k, is_wanted in enumerate(wanted[_STATE + 1 :], 2) if is_wanted)
     sizes = [len(y0), *(params[k - 2].size for k in positions)]
     skipped = 0 if wanted[_START] or wanted[_STATE] else len(y0)

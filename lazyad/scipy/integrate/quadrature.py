@@ -27,7 +27,8 @@ from lazyad.implicit.hosted import (
     run_pinned,
     solution_marker,
 )
-from lazyad.implicit.jumps import moving_jump
+from lazyad.implicit.jumps import moving_jumps
+from lazyad.implicit.surfaces import normal_of
 from lazyad.ops.declare import unsupported
 from lazyad.ops.joining import as_array
 from lazyad.optimize.vectors import Layout, as_vector
@@ -57,6 +58,9 @@ class _Integral(NamedTuple):
     name: str
     options: tuple[tuple[str, Any], ...]
     location: Location
+    #: For each integrand of which it is a derivative: the arguments that vary, and how many
+    #: parameters there are. Those are the last of its own.
+    lower_orders: tuple[tuple[Callback, tuple[int, ...], int], ...] = ()
 
     def refusal(self, cause: str, remedy: str) -> Exception:
         return no_gradient(self.name, cause, remedy, self.location)
@@ -143,15 +147,34 @@ def _integrate(
         raise integral.refusal("the integral of its derivative did not converge", _LOOSEN)
     ends = [nudged(*pair) for pair in ((a, b), (b, a)) if np.isfinite(pair[0])]
     grid = partial(np.unique, [*seen, *ends])
-    place = moving_jump(
-        source, positions, (a, *params[1:]), lambda xs: [(x, *params[1:]) for x in xs], grid
-    )
-    if place is not None:
-        raise integral.refusal(
-            f"its integrand, or a derivative of that, jumps at {place:.6g}, a place that varies",
-            "Split the integral there, so that the place is a limit.",
-        )
+    seed, *own = params
+    for before, after in _jumps(source, positions, own, grid):
+        normal = normal_of(source, positions, before, after)
+        if normal is None or not normal[0] or dict(integral.options).get("weight"):
+            raise _jump_refusal(integral, after[0], "in a way that is not known")
+        change = seed @ (source.run(*before)[0] - source.run(*after)[0])
+        values = values - np.sign(b - a) * change * as_vector(normal[1:]) / normal[0]
+    # The term for a jump is added to a value, and has no derivative of its own.
+    for lower, varied, count in integral.lower_orders:
+        for _, after in _jumps(lower, varied, params[len(params) - count :], grid):
+            raise _jump_refusal(integral, after[0], "so that no further derivative is known")
     return (values,)
+
+
+def _jumps(f: Callback, positions: Sequence[int], params: Sequence[Any], grid: Function) -> Any:
+    """Yield the arguments on the two sides of each jump whose place varies."""
+
+    def path(places: Any) -> list[Any]:
+        return [(x, *params) for x in places]
+
+    return map(path, moving_jumps(f, positions, (np.float64(0), *params), path, grid))
+
+
+def _jump_refusal(integral: _Integral, place: float, reason: str) -> Exception:
+    return integral.refusal(
+        f"its integrand, or a derivative of that, jumps at {place:.6g}, which varies, {reason}",
+        "Split the integral there, so that the place is a limit.",
+    )
 
 
 def _slopes(f: Callback, positions: Sequence[int], x: Any, g: Any, *params: Any) -> Arrays:
@@ -190,6 +213,7 @@ def _integral_rule(
     given = points, wvar, a, b, seed, *params
     form = Form((sum(layout.sizes),), REAL)
     (total,) = hosted(_integrate, (slopes, f, positions), [form], *given)
+    slopes = slopes._replace(lower_orders=(*integral.lower_orders, (f, positions, len(params))))
     total = call(INTEGRAL, total, np.True_, *given, integral=slopes)
     for k, part in zip(positions, layout.nested(total * factor)):
         found[5 + k] = part

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,29 @@ _TIGHTER = 0.1
 
 class StepTooSmallError(ArithmeticError):
     """A solver has given up."""
+
+
+class Impulse(NamedTuple):
+    """A jump of the right-hand side, at a time that varies."""
+
+    #: Times the direction.
+    time: Any
+    #: The slope before it, less the slope after it.
+    change: Any
+    #: The gradient of its time: in the state, and in each parameter that varies.
+    delays: Sequence[Any]
+
+    def on_tangents(self, state: Any, params: Sequence[Any]) -> Any:
+        """Return a state with its tangents after the jump. The parameters' tangents come last."""
+        size, count = len(self.change), len(self.delays) - 1
+        rows = state[size:].reshape(-1, size)
+        tangents = rows, *params[len(params) - count :]
+        delay = sum(x.reshape(len(rows), -1) @ d.ravel() for x, d in zip(tangents, self.delays))
+        return np.concatenate([state[:size], (rows + np.outer(delay, self.change)).ravel()])
+
+    def on_adjoint(self, y: Any, total: Any) -> tuple[Any, Any]:
+        of_state, *others = (y @ self.change * delay.ravel() for delay in self.delays)
+        return y + of_state, total + np.concatenate(others) if others else total
 
 
 def remembered(memo: dict[Any, Any], name: Hashable, arrays: Sequence[Any], compute: Any) -> Any:
@@ -108,6 +131,7 @@ class Trajectory:
         marks: Any,
         y0: Any,
         params: Sequence[Any],
+        impulses: Sequence[Impulse] = (),
     ) -> None:
         # A plan's buffers are reused, and a trajectory outlives the call.
         self.system, self.y0, self.params = system, np.array(y0), [p.copy() for p in params]
@@ -119,14 +143,18 @@ class Trajectory:
         marks = np.sort(direction * marks) if system.is_strict else marks[:0]
         h = np.float64(1e-5 * (end - t) if system.is_strict else problem.first_step or 0)
         state = [t, h, self.y0, *stepper_named(self.method).first_memory(y0)]
-        budget, kept = problem.budget(system, len(marks)), 0
+        budget, kept, pending = problem.budget(system, len(marks)), 0, list(impulses[::-1])
         while state[0] < end:
+            while pending and pending[-1].time <= state[0]:
+                y = pending.pop().on_tangents(state[2], self.params)
+                state[2:] = y, *stepper_named(self.method).first_memory(y)
+            stop = min(pending[-1].time, end) if pending else end
             if budget < 0:
                 self.method, budget = "Radau", np.inf
                 state[3:] = stepper_named("Radau").first_memory(y0)
-            window = np.full(WINDOW, end)
+            window = np.full(WINDOW, stop)
             ahead = marks[marks.searchsorted(state[0], "right") :][:WINDOW]
-            window[: len(ahead)] = np.minimum(ahead, end)
+            window[: len(ahead)] = np.minimum(ahead, stop)
             sparse = problem.sparse(system, self.method, start, y0, self.params)
             runner = forward_runner(system, self.method, sparse, len(state))
             controls = problem.controls(self.method, direction, atol, system.is_strict)
@@ -176,6 +204,7 @@ def adjoint_along(
     atol: Any,
     times: Any,
     seeds: Any,
+    impulses: Sequence[Impulse],
 ) -> Any:
     """Return the gradient of `sum(seeds * forward.at(times))` in y0 and the chosen parameters."""
     system, params, direction = forward.system, forward.params, forward.direction
@@ -197,10 +226,12 @@ def adjoint_along(
     room = min(WINDOW // 4, max(4, 20_000 // len(sizes)))
     # The time is t, plus a remainder that its rounding has lost.
     total, t, rest, h, y = np.zeros(max(size, 1)), stops[0], ZERO, ZERO, jumps[0]
+    pending = [impulse for impulse in impulses if -impulse.time > t]
     for position in reversed(range(len(forward.pieces))):
-        piece, end = None, -forward.meshes[position][0]
-        while (t, rest) < (end, 0):
+        piece, last = None, -forward.meshes[position][0]
+        while (t, rest) < (last, 0):
             piece = piece or forward.piece(position)
+            end = min(-pending[-1].time, last) if pending else last
             if not h:
                 step = piece.step_of(-t)
                 h = piece.mesh[step + 1] - piece.mesh[step]
@@ -213,6 +244,8 @@ def adjoint_along(
             budget -= attempts
             if not is_fine:
                 raise StepTooSmallError(-direction * t)
+            while pending and (t, rest) >= (-pending[-1].time, 0):
+                y, total = pending.pop().on_adjoint(y, total)
     return strength * np.concatenate([y, total[:size]])
 
 
