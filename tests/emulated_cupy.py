@@ -1,7 +1,8 @@
 """A stand-in for CuPy on the host's memory, with the habits in which CuPy differs from NumPy.
 
-It has only names and keywords that the real package has. It refuses host arrays as operands, wraps
-bad positions around, lets the first of repeated writes stay, and hides failed factorisations.
+It has only names and keywords that the real package has. It refuses host arrays, lists and arrays
+of another GPU as operands, wraps bad positions around, lets the first of repeated writes stay,
+hides failed factorisations, and has CuPy's wrong values. test_emulation.py holds both to that.
 Kernels are compiled by NVRTC for sm_90, and run on the CPU under cuda_shim.h.
 """
 
@@ -12,13 +13,14 @@ import operator
 import re
 import subprocess
 import tempfile
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import cupy as real
 import cupyx.scipy.special
 import numpy
+import scipy.signal
 import scipy.special
 from cupy.cuda.compiler import _NVRTCProgram
 
@@ -26,7 +28,13 @@ from cupy.cuda.compiler import _NVRTCProgram
 np = SimpleNamespace(**{name: getattr(numpy, name) for name in dir(numpy)})
 _solve = numpy.linalg.solve
 #: `waits` counts the copies to the host, each of which would wait for the GPU.
-state = SimpleNamespace(waits=0, launches=0, captured=None, linalg="ignore")
+state = SimpleNamespace(waits=0, launches=0, captured=None, linalg="ignore", device=0, stream=None)
+
+
+_ARRAY_ARGUMENTS = dict.fromkeys(["isin", "digitize", "array_equal", "searchsorted", "take"], 2)
+_ARRAY_ARGUMENTS |= dict.fromkeys(
+    ["zeros", "ones", "full", "eye", "arange", "array", "concatenate", "stack"], 0
+)
 
 
 class _Memory:
@@ -37,13 +45,25 @@ class _Memory:
         return _Memory(self.owner, self.ptr + offset)
 
 
+class Device:
+    def __init__(self, number):
+        self.id, self.before = number, []
+
+    def __enter__(self):
+        self.before.append(state.device)
+        state.device = self.id
+
+    def __exit__(self, *_):
+        state.device = self.before.pop()
+
+
 def _wrapped(result):
     if isinstance(result, tuple | list):
         return tuple(map(_wrapped, result))
     if not isinstance(result, np.ndarray | np.generic):
         return result
     array = object.__new__(ndarray)
-    array._host = np.asarray(result)
+    array._host, array.device = np.asarray(result), Device(state.device)
     return array
 
 
@@ -52,7 +72,11 @@ def _unwrapped(operand):
         return type(operand)(map(_unwrapped, operand))
     if isinstance(operand, np.ndarray):
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
-    return operand._host if isinstance(operand, ndarray) else operand
+    if not isinstance(operand, ndarray):
+        return operand
+    if operand.device.id != state.device:
+        raise ValueError("The device where the array resides is different from the current device")
+    return operand._host
 
 
 def _on_device(function, model=None):
@@ -68,6 +92,18 @@ def _on_device(function, model=None):
     return call
 
 
+def _of_arrays(function, model):
+    """CuPy's functions convert nothing: they call the methods of what they are given."""
+    call, count = _on_device(function, model), _ARRAY_ARGUMENTS.get(function.__name__, 1)
+
+    def checked(*args, **kwargs):
+        if not all(isinstance(arg, ndarray) for arg in args[:count]):
+            raise TypeError(f"{function.__name__} needs CuPy's arrays")
+        return call(*args, **kwargs)
+
+    return checked
+
+
 def _wrapped_around(shape, index):
     items = list(_unwrapped(index if isinstance(index, tuple) else (index,)))
     hidden, axis = len(shape) - sum(x is not None and x is not ... for x in items), 0
@@ -79,13 +115,12 @@ def _wrapped_around(shape, index):
 
 
 class ndarray:
-    device = SimpleNamespace(id=0)
     __hash__ = None
 
     def __init__(self, shape, dtype, memptr):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         self._host = np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(memptr.ptr))
-        self._owner = memptr.owner
+        self._owner, self.device = memptr.owner, memptr.owner.device
 
     def __getattr__(self, name):
         if name.startswith("_") or not hasattr(real.ndarray, name):
@@ -93,13 +128,18 @@ class ndarray:
         member = getattr(self._host, name)
         if name in ("shape", "strides"):
             return member
-        return _on_device(member) if callable(member) else _wrapped(member)
+        if callable(member):
+            return lambda *args, **kwargs: _on_device(operator.methodcaller(name, *args, **kwargs))(
+                self
+            )
+        with self.device:
+            return _wrapped(member)
 
     data = property(lambda self: _Memory(self, self._host.ctypes.data))
 
     def get(self):
         state.waits += 1
-        return self._host.copy()
+        return _unwrapped(self).copy()
 
     def __bool__(self):
         return bool(self.get())
@@ -108,16 +148,17 @@ class ndarray:
         return len(self._host)
 
     def __getitem__(self, index):
-        return _wrapped(self._host[_wrapped_around(self.shape, index)])
+        with self.device:
+            return _wrapped(self._host[_wrapped_around(self.shape, index)])
 
     def __setitem__(self, index, value):
         positions = np.arange(self.size).reshape(self.shape)[_wrapped_around(self.shape, index)]
         values = np.empty(positions.shape, self.dtype)
         values[...] = _unwrapped(value)
-        self._host.flat[positions.ravel()[::-1]] = values.ravel()[::-1]
+        _unwrapped(self).flat[positions.ravel()[::-1]] = values.ravel()[::-1]
 
     def __dlpack_device__(self):
-        return 2, 0
+        return 2, self.device.id
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
@@ -128,6 +169,8 @@ class ndarray:
             for x in inputs
         ):
             return NotImplemented
+        if method == "__call__" and not kwargs:
+            return _Ufunc(ufunc)(*inputs)
         return _on_device(getattr(ufunc, method))(*inputs, **kwargs)
 
     def __array_function__(self, function, types, args, kwargs):
@@ -142,12 +185,40 @@ for _name, _method in vars(np.lib.mixins.NDArrayOperatorsMixin).items():
         setattr(ndarray, _name, _method)
 
 
+def _through_fft(a, v, mode="full"):
+    return scipy.signal.fftconvolve(a, v, mode).astype(np.result_type(a, v))
+
+
+def _masked_shift(shift):
+    return lambda a, b: shift(a, (b % 2**32 if b.itemsize == 8 else b).astype(b.dtype))
+
+
+#: By name: the kinds of operand for which CuPy computes another thing, and what that is.
+_HABITS = {
+    "remainder": ("f", lambda a, b: a - np.floor(a / b) * b),
+    "floor_divide": ("f", lambda a, b: np.floor(a / b)),
+    "fmod": ("iu", lambda a, b: np.fmod(a * 1.0, b * 1.0).astype(np.result_type(a, b))),
+    "power": ("i", lambda a, b: np.power(a, np.maximum(b, 0))),
+    "left_shift": ("i", _masked_shift(np.left_shift)),
+    "right_shift": ("i", _masked_shift(np.right_shift)),
+    "expm1": ("c", lambda x: np.exp(x) - 1),
+    "i0e": ("f", lambda x: np.exp(-abs(x)) * scipy.special.i0(x)),
+    "k0e": ("f", lambda x: np.exp(x) * scipy.special.k0(x)),
+}
+
+
 class _Ufunc:
-    def __init__(self, ufunc):
-        self.ufunc = ufunc
+    def __init__(self, ufunc, model=None):
+        self.ufunc, self.types = ufunc, "".join(getattr(model, "types", "D"))
 
     def __call__(self, *args):
-        return _on_device(self.ufunc)(*args)
+        kinds = {arg.dtype.kind for arg in args if isinstance(arg, ndarray)}
+        if any(type(arg) in (list, tuple) for arg in args):
+            raise TypeError("Unsupported type <class 'list'>")
+        if "c" in kinds and "D" not in self.types:
+            raise TypeError(f"Wrong type of arguments for {self.ufunc.__name__}")
+        odd_kinds, habit = _HABITS.get(self.ufunc.__name__, ("", None))
+        return _on_device(habit if kinds and kinds <= set(odd_kinds) else self.ufunc)(*args)
 
     def at(self, target, index, value):
         if target.dtype.char not in {np.add: "iIlLqQefd", np.maximum: "iILQfd"}[self.ufunc]:
@@ -164,13 +235,15 @@ class _Namespace(ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
         model, function = getattr(self._model, name), getattr(self._numpy, name)
-        return _Ufunc(function) if isinstance(function, np.ufunc) else _on_device(function, model)
+        return (_Ufunc if isinstance(function, np.ufunc) else _of_arrays)(function, model)
 
 
 def _asarray(a, dtype=None, order=None, *, copy=None):
     is_ours = isinstance(a, ndarray)
     return _wrapped(
-        np.array(a._host if is_ours else a, dtype, order=order, copy=copy if is_ours else True)
+        np.array(
+            _unwrapped(a) if is_ours else a, dtype, order=order, copy=copy if is_ours else True
+        )
     )
 
 
@@ -249,6 +322,7 @@ class RawModule:
             # CuPy checks none of this: an array goes as a pointer, and an int as a long long.
             assert [type(arg) for arg in args] == [ndarray if p else int for p in pointers]
             assert 0 < block[0] <= 1024 and min(grid) > 0 and (*grid, 1)[1] < 1 << 16
+            _unwrapped(args)
             words = np.array([a.data.ptr if p else a for a, p in zip(args, pointers)], np.int64)
             function, (x, y, *_) = getattr(self.library, f"call_{name}"), (*grid, 1)
             run = functools.partial(
@@ -263,11 +337,36 @@ class RawModule:
         return launch
 
 
-class Stream(nullcontext):
-    ptr = 0
+class Event:
+    """All work is done at once here, but `waited` shows what a stream was made to wait for."""
 
+    def __init__(self, disable_timing=False):
+        self.stream = None
+
+    def record(self, stream=None):
+        self.stream = stream or _current_stream()
+
+    def synchronize(self):
+        pass
+
+
+def _current_stream():
+    return state.stream or _DEFAULT_STREAM
+
+
+class Stream:
     def __init__(self, non_blocking=False):
-        super().__init__(self)
+        self.waited = []
+
+    def __enter__(self):
+        self.before, state.stream = state.stream, self
+        return self
+
+    def __exit__(self, *_):
+        state.stream = self.before
+
+    def wait_event(self, event):
+        self.waited = [*self.waited[-9:], event.stream]
 
     def begin_capture(self):
         state.captured = []
@@ -280,6 +379,7 @@ class Stream(nullcontext):
         state.waits += 1
 
 
+_DEFAULT_STREAM = Stream()
 _failing = {name: _silently(getattr(np.linalg, name)) for name in ("solve", "inv", "cholesky")}
 cupy = _Namespace(
     real,
@@ -288,13 +388,16 @@ cupy = _Namespace(
     asarray=_asarray,
     empty=_empty,
     RawModule=RawModule,
+    convolve=_on_device(_through_fft),
+    nanargmax=_on_device(lambda a: np.argmax(np.where(np.isnan(a), -np.inf, a))),
     linalg=_Namespace(real.linalg, np.linalg, **_failing),
     fft=_Namespace(real.fft, np.fft),
     cuda=SimpleNamespace(
-        Device=nullcontext,
+        Device=Device,
+        Event=Event,
         Stream=Stream,
-        get_current_stream=Stream,
-        runtime=SimpleNamespace(getDeviceCount=lambda: 1, getDevice=lambda: 0),
+        get_current_stream=_current_stream,
+        runtime=SimpleNamespace(getDeviceCount=lambda: 2, getDevice=lambda: state.device),
     ),
 )
 MODULES = {

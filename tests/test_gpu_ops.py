@@ -15,12 +15,9 @@ sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from more_workloads import WORKLOADS as MORE_WORKLOADS
 from workloads import WORKLOADS
 
-#: CuPy lacks these, or a function that their gradient needs, and so they raise UnsupportedError.
-LACKING = {"histogram", "histogram2d", "histogramdd", "histogram_bin_edges", "spacing"}
-#: It lacks much of SciPy, whose other functions may therefore raise too.
+#: CuPy lacks much of SciPy, whose functions may raise UnsupportedError: but no ufunc, or these.
 NEEDED_OF_SCIPY = {"cho_solve", "cholesky", "det", "inv", "solve", "solve_triangular", "logpdf"}
-NEEDED_OF_SCIPY |= {"betainc", "betaln", "erf", "expit", "gammainc", "gammaln", "i0", "ndtr"}
-NEEDED_OF_SCIPY |= {"log_ndtr", "log_softmax", "logsumexp", "psi", "softmax", "xlogy", "logpmf"}
+NEEDED_OF_SCIPY |= {"log_softmax", "logsumexp", "softmax", "logpmf"}
 #: The signs of their vectors are each library's own choice.
 UP_TO_SIGNS = {"svd", "eigh", "eig", "qr"}
 #: One plan holds this many samples, since starting a compiler takes longer than a sample does.
@@ -44,9 +41,7 @@ def differentiated(function, sample, single):
 def is_refused(function, sample, cupy):
     """Tell whether a sample raises for what CuPy lacks, and check that it is one that may."""
     name, module = function.__name__, getattr(function, "__module__", None) or ""
-    is_ufunc_of_scipy = isinstance(function, np.ufunc) and getattr(np, name, None) is not function
-    is_optional = (is_ufunc_of_scipy or module.startswith("scipy")) and name not in NEEDED_OF_SCIPY
-    if not (is_optional or name in LACKING):
+    if isinstance(function, np.ufunc) or not module.startswith("scipy") or name in NEEDED_OF_SCIPY:
         return False
     step, arrays = differentiated(function, sample, False)
     try:
@@ -54,7 +49,6 @@ def is_refused(function, sample, cupy):
     except la.UnsupportedError as error:
         assert "cuda:0" in str(error)
         return True
-    assert is_optional
     return False
 
 

@@ -1,7 +1,5 @@
 """Every op's value and gradient on array-api-strict's second device, which refuses host arrays."""
 
-import traceback
-
 import array_api_strict as strict
 import numpy as np
 import pytest
@@ -16,9 +14,7 @@ from lazyad.graph.trees import flatten
 SECOND = strict.Device("device1")
 #: These, or their rules, index by arrays in ways that the standard lacks.
 BY_POSITIONS = {"diagonal", "repeat", "sort", "take", "take_along_axis", "trace"}
-#: These have no rule, and reach a device's library through NumPy's dispatch, which this one lacks.
-HANDED_OVER = {"isin", "matrix_rank"}
-HANDED_OVER |= {"unique_all", "unique_counts", "unique_inverse", "unique_values"}
+BY_POSITIONS |= {"unique_all", "unique_counts", "unique_inverse", "unique_values"}
 
 
 class Strict(StandardDevice):
@@ -50,10 +46,8 @@ def is_expressible(function, sample):
         found = step(*map(DEVICE.place, arrays))
     except la.UnsupportedError:
         return False
-    except (RuntimeError, AttributeError, TypeError) as error:
-        # What has no gradient is handed to NumPy, which a strict array does not dispatch.
-        is_handed_over = "through_numpy" in "".join(traceback.format_tb(error.__traceback__))
-        if is_handed_over or "dtypes are allowed" in str(error):
+    except TypeError as error:
+        if "dtypes are allowed" in str(error):
             return False
         raise
     parts = [DEVICE.download(x) if devices.device_of(x) else x for x in flatten(found)[0]]
@@ -68,5 +62,5 @@ def test_all_that_the_standard_has_runs_without_the_host():
         for ours, theirs in [(np, strict), (np.linalg, strict.linalg), (np.fft, strict.fft)]
         for name in theirs.__all__
     }
-    assert {function.__name__ for function in refused & standard} <= BY_POSITIONS | HANDED_OVER
+    assert {function.__name__ for function in refused & standard} <= BY_POSITIONS
     assert len(refused) < len({case.values[0] for case in CASES}) / 2

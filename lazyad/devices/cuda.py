@@ -1,12 +1,13 @@
 """NVIDIA's GPUs, through CuPy. Where CuPy would differ from NumPy in silence, it is made not to."""
 
 import importlib
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from lazyad.devices.cuda_ufuncs import run_ufunc
 from lazyad.devices.standard import StandardDevice
 from lazyad.errors import DeviceError
 from lazyad.graph.devices import OnDevice
@@ -14,6 +15,7 @@ from lazyad.ops.indexing import LAST_WRITES
 
 _INSTALL = 'In lazyad\'s source folder, run pip install ".[cuda12]", or ".[cuda13]" for CUDA 13.'
 _ATOMIC_DTYPES = "iIlLqQefd"
+_DLPACK_CUDA = 2
 
 
 def named(name: str) -> "Cuda":
@@ -36,7 +38,7 @@ def named(name: str) -> "Cuda":
 class Cuda(StandardDevice):
     def __init__(self, number: int) -> None:
         super().__init__(f"cuda:{number}", importlib.import_module("cupy"))
-        self.number = number
+        self.number, self.dlpack_id = number, (_DLPACK_CUDA, number)
 
     def selected(self) -> Any:
         """Return a context in which this is CuPy's current device."""
@@ -59,7 +61,18 @@ class Cuda(StandardDevice):
             return super().place(value, copy=copy)
 
     def download(self, array: Any) -> Any:
-        return array.get()
+        with self.selected():
+            return array.get()
+
+    def cast(self, value: Any, dtype: Any) -> Any:
+        if type(value) is OnDevice and value.device is self and value.dtype == dtype:
+            return value.array
+        with self.selected():
+            return super().cast(value, dtype)
+
+    def call(self, function: Any, values: Any, params: Any) -> Any:
+        with self.selected():
+            return super().call(function, values, params)
 
     def same_bits(self, a: Any, b: Any) -> bool:
         if (a.shape, a.dtype) != (b.shape, b.dtype):
@@ -77,12 +90,9 @@ class Cuda(StandardDevice):
             return super().run(operator, *values, **params)
 
     def ufunc(self, ufunc: Any) -> Any:
-        name = ufunc.__name__
-        if getattr(np, name, None) is ufunc:
-            return self.function(name)
-        if name.startswith("_"):  # in CuPy such names are modules
-            raise self.lacks(name)
-        return self.function(name, importlib.import_module("cupyx.scipy.special"))
+        if not isinstance(ufunc, np.ufunc):
+            return super().ufunc(ufunc)
+        return partial(run_ufunc, self.xp, ufunc)
 
     def diagonal(self, array: Any, offset: int) -> Any:
         return array.diagonal(offset, array.ndim - 2, array.ndim - 1)
@@ -93,7 +103,7 @@ class Cuda(StandardDevice):
             winners, order = self._winners(shape, self.index(shape, params["index"], values))
             return winners == order
         if operator.name in ("det", "slogdet"):  # a singular matrix is no failure here
-            return super().linalg(operator, *values)
+            return super().linalg(operator, *values, **params)
         # By default, CuPy hands back whatever a failed factorisation has left.
         with importlib.import_module("cupyx").errstate(linalg="raise"):
             if operator.name != "triangular_solve":

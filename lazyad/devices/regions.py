@@ -1,4 +1,7 @@
-"""Eager loops, branches and other regions on a device. The host steers, and waits to do so."""
+"""Eager loops, branches and other regions on a device. The host steers, and waits to do so.
+
+A region's other settings are hints for its derivative and for the compiler, and change no result.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +26,7 @@ def _run(device: Device, subgraph: Subgraph, *arguments: Any) -> list[Any]:
     return subgraph.walk(arguments, step)
 
 
-def _loop(device: Device, steps: Any, *arrays: Any, body: Subgraph, **_: Any) -> list[Any]:
+def _loop(device: Device, steps: Any, *arrays: Any, body: Subgraph, **hints: Any) -> list[Any]:
     count, steps = len(body.results) - 1, on_host(steps)
     carried, taken, goes_on = list(arrays[:count]), 0, True
     while taken < steps and on_host(goes_on):
@@ -32,11 +35,11 @@ def _loop(device: Device, steps: Any, *arrays: Any, body: Subgraph, **_: Any) ->
     return [np.int64(taken), *carried]
 
 
-def _branch(device: Device, condition: Any, *arrays: Any, sides: Any, **_: Any) -> list[Any]:
+def _branch(device: Device, condition: Any, *arrays: Any, sides: Any, **hints: Any) -> list[Any]:
     return _run(device, sides[bool(on_host(condition))], *arrays)
 
 
-def _call(device: Device, *arrays: Any, body: Subgraph, **_: Any) -> list[Any]:
+def _call(device: Device, *arrays: Any, body: Subgraph, **hints: Any) -> list[Any]:
     return _run(device, body, *arrays)
 
 

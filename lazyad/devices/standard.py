@@ -13,20 +13,30 @@ from lazyad.devices.regions import REGIONS
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric, same_bits
 from lazyad.graph.devices import Device, OnDevice, device_of, on_host
 from lazyad.graph.handles import ArrayNode, wrap
+from lazyad.graph.internals import NO_VALUE
 from lazyad.graph.nodes import describe, leaf
 from lazyad.graph.operators import Broadcasted
 from lazyad.graph.state import modes
 from lazyad.ops.indexing import ARRAY, spelled_out
+from lazyad.ops.selection import in_reverse_order
 
 _STANDARD_NAMES = {
     **{f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()},  # noqa: SIM905
     **{"power": "pow", "float_power": "pow", "absolute": "abs", "fabs": "abs", "rint": "round"},
     **{"conjugate": "conj", "invert": "bitwise_invert", "left_shift": "bitwise_left_shift"},
     **{"right_shift": "bitwise_right_shift", "transpose": "permute_dims", "concatenate": "concat"},
-    **{"cumsum": "cumulative_sum", "cumprod": "cumulative_prod", "argpartition": "argsort"},
+    **{"cumsum": "cumulative_sum", "cumprod": "cumulative_prod"},
 }
 # These primitives are written in NumPy's own functions, and so run on nodes as they stand.
 _COMPOSED = frozenset({"cofactors", "cofactor_change"})
+#: How many products of a convolution are held at a time.
+_MOST_TERMS = 1 << 22
+
+
+def _overflows(value: Any, dtype: Any) -> bool:
+    if type(value) is not int or dtype.kind not in "iu":
+        return False
+    return not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
 
 
 class StandardDevice(Device):
@@ -98,7 +108,10 @@ class StandardDevice(Device):
         shape, dtype = self._form(operator, values, params)
         if type(shape) is list:
             is_empty = all(0 in part for part in shape)
-            parts = map(self.zeros, shape, dtype) if is_empty else self.linalg(operator, *values)
+            if is_empty:
+                parts = map(self.zeros, shape, dtype)
+            else:
+                parts = self.linalg(operator, *values, **params)
             arrays = map(self._converted, parts, dtype)
             return tuple(OnDevice(self, array, is_scalar=True) for array in arrays)
         if 0 in shape:
@@ -136,13 +149,15 @@ class StandardDevice(Device):
         constants = [wrap(leaf(OnDevice(self, self.place(value)))) for value in values]
         return function(*constants, **params).node.output
 
-    def _identity(self, operator: Any, dtype: Any, x: Any, *_: Any, **__: Any) -> Any:
+    def _identity(self, operator: Any, dtype: Any, x: Any, *_: Any, **remarks: Any) -> Any:
+        """The remarks are for the rule or for an error's message, and never change the value."""
         return self.place(x)
 
     _barrier = _transfer = _identity
 
-    def _elementwise(self, operator: Any, dtype: Any, /, *values: Any, **_: Any) -> Any:
+    def _elementwise(self, operator: Any, dtype: Any, /, *values: Any, **params: Any) -> Any:
         xp, function = self.xp, operator.function
+        self._refuse(operator, params, but=("dtype", "order"))  # a device's layout is not visible
         if function in (np.astype, np.copy):
             return xp.asarray(self.cast(values[0], dtype), copy=True)
         if operator.name == "binary_exponent":
@@ -157,9 +172,13 @@ class StandardDevice(Device):
             return self.ufunc(function)(*map(self.place, values))
         kinds = [type(x) if type(x) in (int, float, complex) else describe(x)[1] for x in values]
         is_logical = ufunc.__name__.startswith("logical")
-        args = self._typed(
-            values, [dtype] * 2 if is_logical else ufunc.resolve_dtypes((*kinds, None))
-        )
+        dtypes = [dtype] * 2 if is_logical else ufunc.resolve_dtypes((*kinds, None))
+        if any(map(_overflows, values, dtypes)):
+            # NumPy raises, but for a comparison, which every element then answers alike.
+            answer = ufunc(*(x if type(x) is int else np.zeros((), x.dtype) for x in values))
+            shape = np.broadcast_shapes(*(describe(x)[0] for x in values))
+            return self.place(np.broadcast_to(answer, shape), copy=True)
+        args = self._typed(values, dtypes)
         result = self.ufunc(ufunc)(*args)
         if operator.ufunc is None or operator.family == "python":
             return result
@@ -170,6 +189,10 @@ class StandardDevice(Device):
         return xp.where(is_zero, 0, result)
 
     _python = _elementwise
+
+    def _refuse(self, operator: Any, params: Mapping[str, Any], but: Sequence[str] = ()) -> None:
+        if others := params.keys() - but:
+            raise self.lacks(f"{operator.name} with the keyword {', '.join(sorted(others))}")
 
     def ufunc(self, ufunc: Any) -> Any:
         return self.function(ufunc.__name__)
@@ -206,11 +229,17 @@ class StandardDevice(Device):
 
     _scan = _reduction
 
-    def _position(self, operator: Any, dtype: Any, x: Any, *, axis: int, **_: Any) -> Any:
-        name = "argsort" if operator.family == "ranking" else operator.name
-        return self.function(name)(self.place(x), axis=axis)
+    def _position(self, operator: Any, dtype: Any, x: Any, *, axis: int) -> Any:
+        return self.function(operator.name)(self.place(x), axis=axis)
 
-    _ranking = _position
+    def _ranking(self, operator: Any, dtype: Any, x: Any, *, axis: int, **params: Any) -> Any:
+        """A stable sort is a right answer for every `kind`, and partitions at every `kth`."""
+        self._refuse(operator, params, but=("kth", "kind", "order", "stable", "descending"))
+        operator.function(np.zeros(x.shape[axis] if "kth" in params else 1, bool), **params)
+        keys = self.place(x)
+        if params.get("descending") not in (None, False, NO_VALUE):
+            keys = in_reverse_order(keys, x.dtype)
+        return self.xp.argsort(keys, axis=axis)
 
     def _search(self, operator: Any, dtype: Any, a: Any, v: Any, *, side: str) -> Any:
         common = np.result_type(describe(a)[1], describe(v)[1])
@@ -223,7 +252,17 @@ class StandardDevice(Device):
         return self.xp.matmul(*(self.cast(factor, dtype) for factor in factors))
 
     def _convolve(self, operator: Any, dtype: Any, a: Any, v: Any, *, mode: str) -> Any:
-        return self.function("convolve")(self.cast(a, dtype), self.cast(v, dtype), mode)
+        """Add up the products. By a Fourier transform, small results would drown in rounding."""
+        xp, (m, n) = self.xp, sorted((a.shape[0], v.shape[0]))
+        v, a = sorted((self.cast(a, dtype), self.cast(v, dtype)), key=lambda x: x.shape)
+        first, last = {"full": (0, n + m - 1), "valid": (m - 1, n)}[mode]
+        taps, rows, parts = xp.arange(m, **self.placement), max(1, _MOST_TERMS // m), []
+        for start in range(first, last, rows):
+            at = xp.arange(start, min(start + rows, last), **self.placement)[:, None] - taps
+            terms = xp.reshape(xp.take(a, xp.reshape(at % n, (-1,))), at.shape) * v
+            terms = xp.where((at >= 0) & (at < n), terms, self.zeros((), dtype))
+            parts.append(xp.sum(terms, axis=1))
+        return self.function("concatenate")(parts)
 
     def _fourier(self, operator: Any, dtype: Any, x: Any, *, n: int, norm: Any) -> Any:
         takes_reals = operator.function is np.fft.rfft
@@ -234,6 +273,8 @@ class StandardDevice(Device):
         xp, name, arrays = self.xp, operator.name, list(map(self.place, values))
         if name == "triangular_solve":
             name, arrays[0] = "solve", (xp.tril if params["lower"] else xp.triu)(arrays[0])
+        if isinstance(operator.function, np.ufunc):  # one of several outputs
+            return self.ufunc(operator.function)(*arrays)
         if name == "solve":
             return xp.linalg.solve(*self.as_one_stack(arrays))
         if name == "pinv":
@@ -242,6 +283,7 @@ class StandardDevice(Device):
             return xp.conj(xp.matmul(u * inverse[..., None, :], vh)).mT
         if name == "full_factor":
             return self.call(operator.forward, values, params).array
+        self._refuse(operator, params)
         options = {"full_matrices": False} if name == "svd" else {}
         return self.function(name, xp.linalg)(*arrays, **options)
 

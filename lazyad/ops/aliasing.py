@@ -368,7 +368,8 @@ def _write_to_leaf(
         with modes(allowed=-1):
             copy: Any = np.copy(base_of(x))
             write(_same_view(x, copy), index, arrays, value, operator)
-        leaves.expose(base_of(x).node)[...] = read(copy, in_place=True).array
+        with base_of(x).node.device.selected():
+            leaves.expose(base_of(x).node)[...] = read(copy, in_place=True).array
         return
     operands = [read(operand) for operand in (value, *arrays)]
     path = []

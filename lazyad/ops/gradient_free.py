@@ -9,7 +9,7 @@ from numpy import generic, ndarray
 from lazyad.graph import guards
 from lazyad.graph.arrays import PYTHON_NUMBERS, as_numeric, read_only
 from lazyad.graph.cache import refresh
-from lazyad.graph.devices import device_of
+from lazyad.graph.devices import device_of, on_host
 from lazyad.graph.handles import ArrayNode
 from lazyad.graph.ledger import ledger
 from lazyad.graph.operators import Method
@@ -69,6 +69,11 @@ def _fresh_output(array: Any) -> Any:
     return read_only(array)
 
 
+def _downloaded(value: Any) -> Any:
+    """A device's own functions may take other arguments than NumPy's, or mean something else."""
+    return on_host(as_numeric(value, copy=False)) if device_of(value) else value
+
+
 def through_numpy(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -81,26 +86,17 @@ def through_numpy(
     run = with_arrays(function, args, kwargs)
     values = [_fresh_output(array) for array in arrays]
     device = next(filter(None, map(device_of, values)), None)
-    if device is not None:
-        values = [device.place(as_numeric(value, copy=False)) for value in values]
-    try:
-        result = run(*values)
-    except TypeError as error:
-        if device is None or "no implementation found" not in str(error):
-            raise
-        raise device.lacks(run.__name__) from None
+    result = run(*map(_downloaded, values))
     several = isinstance(result, tuple | list)
     parts = list(result) if several else [result]
-    if not (
-        parts and all(_is_numeric(p) or type(p) in PYTHON_NUMBERS or device_of(p) for p in parts)
-    ):
+    if not (parts and all(_is_numeric(p) or type(p) in PYTHON_NUMBERS for p in parts)):
         for array in arrays:
             read(array)
         return result
     first = [tuple(parts)]
 
     def replayed(*values: Any) -> tuple[Any, ...]:
-        found = first.pop() if first else run(*values)
+        found = first.pop() if first else run(*map(_downloaded, values))
         return tuple(found) if several or type(found) is tuple else (found,)
 
     replayed.__name__ = run.__name__

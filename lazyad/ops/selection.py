@@ -141,6 +141,11 @@ def choose(a: Any, choices: Any, *, mode: str = "raise") -> Any:
     return take_along_axis(np.stack(options), a[None], 0)[0]
 
 
+def in_reverse_order(keys: Any, dtype: Any) -> Any:
+    """Return keys that sort the other way round, but for NaN, which stays last."""
+    return -keys if dtype.kind in "fc" else ~keys
+
+
 def _ranking(function: Any, *arguments: Any) -> None:
     operator = primitive(function, "ranking", lambda a, **_: (a.shape, np.dtype(np.intp)))
     signature = inspect.signature(function)
@@ -159,8 +164,8 @@ _ranking(np.argpartition, 1)
 
 
 @implements(np.sort, samples=[sample(arr(3, 4)), sample(arr(3, 4), axis=None)])
-def sort(a: Any, axis: int | None = -1, kind: Any = None, **options: Any) -> Any:
-    return take_along_axis(a, np.argsort(a, axis, kind, **options), axis)
+def sort(a: Any, axis: int | None = -1, *args: Any, **options: Any) -> Any:
+    return take_along_axis(a, np.argsort(a, axis, *args, **options), axis)
 
 
 @implements(np.partition, samples=[sample(arr(3, 2), 1)])

@@ -1,6 +1,11 @@
-"""A compiled graph on a GPU. All of it runs there, also what was recorded on the host."""
+"""A compiled graph on a GPU. All of it runs there, also what was recorded on the host.
+
+A plan has one workspace, whatever the streams and threads that call it. An event marks the end of
+its latest use, beginning with the upload of its constants, and every call's stream waits for that.
+"""
 
 import threading
+import weakref
 from collections.abc import Sequence
 from math import ceil, prod
 from typing import Any, NamedTuple
@@ -22,7 +27,7 @@ OPTIONS = ("--fmad=false",)
 
 
 class _Workspace(NamedTuple):
-    """What the calls on one stream share. A CUDA graph keeps no array alive, so this does."""
+    """What the calls share. A CUDA graph keeps no array alive, so this does."""
 
     arena: Any
     scratch: Any
@@ -39,6 +44,11 @@ def _form(value: Any) -> tuple[Any, ...]:
     array = np.asarray(value)
     strides = tuple(array.itemsize * prod(array.shape[k + 1 :]) for k in range(array.ndim))
     return None, array.shape, array.dtype, strides
+
+
+def _release(last_use: Any, held: Any) -> None:
+    """CuPy's pool hands freed memory out again at once, though another stream may be using it."""
+    last_use.synchronize()
 
 
 class CudaPlan:
@@ -63,12 +73,16 @@ class CudaPlan:
             self.linked.kernel_count,
         )
         self._constants = device.place(self._steps.constants)
-        self._workspaces: dict[int, _Workspace] = {}
         self._lock = threading.RLock()
         with device.selected():
             self._module = device.xp.RawModule(code=self.linked.source, options=OPTIONS)
             names = {launch.name for s in self.linked.segments for launch in s.launches}
             self._functions = {name: self._module.get_function(name) for name in (*names, "bind")}
+            self._space = self._new_workspace(len(examples) + len(outputs))
+            self._last_use = device.xp.cuda.Event(disable_timing=True)
+            self._last_use.record()
+        held = self._space, self._constants, self._module
+        weakref.finalize(self, _release, self._last_use, held).atexit = False
 
     def __call__(self, *arguments: Any) -> list[Any] | None:
         """Return the results, or None if the graph has to be run eagerly to see what is wrong."""
@@ -81,8 +95,13 @@ class CudaPlan:
                 for value, form in zip(arguments, self._forms)
             ]
             results = [cupy.empty(shape, dtype) for shape, dtype, _ in self.results]
-            if not self._run([*arrays, *results]):
-                return None
+            stream = cupy.cuda.get_current_stream()
+            stream.wait_event(self._last_use)
+            try:
+                if not self._run([*arrays, *results]):
+                    return None
+            finally:
+                self._last_use.record(stream)
         return [r if place else device.download(r) for r, (*_, place) in zip(results, self.results)]
 
     def _placed(self, value: Any) -> Any:
@@ -91,10 +110,7 @@ class CudaPlan:
         )
 
     def _run(self, arrays: list[Any]) -> bool:
-        stream = self.device.xp.cuda.get_current_stream()
-        if stream.ptr not in self._workspaces:
-            self._workspaces[stream.ptr] = self._new_workspace(len(arrays))
-        space = self._workspaces[stream.ptr]
+        space = self._space
         blocks = [
             array.data.ptr for array in (space.arena, space.scratch, self._constants, *arrays)
         ]
