@@ -12,6 +12,7 @@ import numpy as np
 
 from lazyad.graph.devices import device_of
 from lazyad.graph.handles import ArrayNode, wrap
+from lazyad.graph.internals import special_ufuncs
 from lazyad.graph.random_leaves import Draw, default_generator, drawn_leaf
 from lazyad.graph.transfers import moved
 from lazyad.library import public
@@ -124,10 +125,8 @@ def gamma(shape: Any, scale: Any = 1.0, size: Any = None, *, rng: Any = None) ->
         method = _method("standard_gamma", shape=np.array(shape))
         return scale * _noise(method, size, rng, None, shape, scale)
     # A node may change while the draw is held, so the draw is a quantile.
-    from scipy.special import _ufuncs
-
     quantile = _noise(_method("random"), size, rng, None, shape, scale)
-    return scale * _ufuncs.gammaincinv(shape, quantile)
+    return scale * special_ufuncs().gammaincinv(shape, quantile)
 
 
 def standard_gamma(shape: Any, size: Any = None, *, rng: Any = None) -> Any:

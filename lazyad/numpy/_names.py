@@ -10,8 +10,12 @@ import numpy as np
 from lazyad.dispatch.stand_ins import CONSTRUCTORS, as_buffer, as_new_buffer, joined
 from lazyad.frontend import routed
 from lazyad.frontend.lookalikes import plain_type
-from lazyad.graph.handles import ArrayNode
+from lazyad.graph.arrays import as_numeric
+from lazyad.graph.devices import device_of
+from lazyad.graph.handles import ArrayNode, wrap
+from lazyad.graph.nodes import leaf
 from lazyad.graph.state import local
+from lazyad.numpy._standard import DIFFERENT
 from lazyad.ops.aliasing import freeze
 from lazyad.ops.declare import INTERCEPTS
 from lazyad.ops.joining import holds_node
@@ -48,11 +52,17 @@ class _Ufunc:
         return getattr(self._lazyad_original, name)
 
 
-def _asarray(data: Any, /, dtype: Any = None, order: Any = None, **options: Any) -> Any:
+def _asarray(
+    data: Any, /, dtype: Any = None, order: Any = None, *, device: Any = None, copy: Any = None
+) -> Any:
     """The array API asks for an array of this namespace, whatever is given."""
+    if device is not None:
+        return _asarray(data, dtype, order, copy=copy).to_device(device)
+    if device_of(data):
+        data = wrap(leaf(as_numeric(data, copy=True)))
     if holds_node(data):
-        return _lasting(routed(np.asarray)(data, dtype, order, **options))
-    array = np.asarray(data, dtype, order, **options)
+        return _lasting(routed(np.asarray)(data, dtype, order, copy=copy))
+    array = np.asarray(data, dtype, order, copy=copy)
     is_shared = isinstance(data, np.ndarray) and np.may_share_memory(array, data)
     result = as_buffer(np.array(array))
     if is_shared:
@@ -83,8 +93,17 @@ class ndarray(metaclass=_NdarrayType):
     """np.ndarray, of which a node that stands for one is an instance too."""
 
 
-def _finfo(kind: Any) -> Any:
-    return np.finfo(kind.dtype if isinstance(kind, ArrayNode) else kind)
+def _from_dlpack(x: Any, /, *, device: Any = None, copy: Any = None) -> Any:
+    """A node stays one, and keeps its gradient."""
+    is_kept = isinstance(x, ArrayNode) or device_of(x)
+    return _asarray(x if is_kept else np.from_dlpack(x), device=device, copy=copy)
+
+
+def _frequencies(function: Any) -> Any:
+    def frequencies(n: int, /, d: Any = 1.0, device: Any = None, *, dtype: Any = None) -> Any:
+        return _asarray(routed(function)(n, d), dtype, device=device)
+
+    return frequencies
 
 
 def _iinfo(kind: Any) -> Any:
@@ -96,7 +115,9 @@ def _vectorize(*args: Any, **kwargs: Any) -> Callable[..., Any]:
     return lambda *operands, **options: routed(plain)(*operands, **options)
 
 
-_OWN = {"asarray": _asarray, "finfo": _finfo, "iinfo": _iinfo, "ndarray": ndarray}
+_OWN = {"asarray": _asarray, "iinfo": _iinfo, "ndarray": ndarray}
+_OWN |= {"from_dlpack": _from_dlpack, **DIFFERENT}
+_OWN |= {name: _frequencies(getattr(np.fft, name)) for name in ("fftfreq", "rfftfreq")}
 _OWN |= {"vectorize": _vectorize, "r_": _Joiner(np.r_), "c_": _Joiner(np.c_)}
 
 
@@ -108,7 +129,7 @@ def names_of(module: ModuleType) -> tuple[Callable[[str], Any], Callable[[], lis
         if name.startswith("__") and name not in ("__array_namespace_info__", "__version__"):
             raise AttributeError(name)
         original = getattr(module, name)
-        if module is np and name in _OWN:
+        if name in _OWN:
             return _OWN[name]
         if isinstance(original, np.ufunc):
             return _Ufunc(original)

@@ -147,13 +147,15 @@ def as_array(data: Any) -> Any:
     return joined if len(joined.shape) == 1 else np.copy(joined, order="C")
 
 
-def _parts(arrays: Any, dtype: Any) -> list[Any]:
+def _parts(arrays: Any, dtype: Any, casting: Any = "same_kind") -> list[Any]:
     parts = [as_array(part) for part in arrays]
-    if dtype is None:
+    if dtype is None and casting == "same_kind":
         return parts
+    dtype = np.result_type(*(part.dtype for part in parts)) if dtype is None else np.dtype(dtype)
     for part in parts:
-        if not np.can_cast(part.dtype, dtype, "same_kind"):
-            raise TypeError(f"Cannot cast array data from {part.dtype} to {np.dtype(dtype)}")
+        if not np.can_cast(part.dtype, dtype, casting):
+            rule = f"according to the rule {casting!r}"
+            raise TypeError(f"Cannot cast array data from {part.dtype!r} to {dtype!r} {rule}")
     return [cast(part, dtype) for part in parts]
 
 
@@ -166,8 +168,10 @@ def _parts(arrays: Any, dtype: Any) -> list[Any]:
         sample([arr(2, 2), arr(3)], axis=None),
     ],
 )
-def concatenate(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Any:
-    parts = _parts(arrays, dtype)
+def concatenate(
+    arrays: Any, /, axis: int | None = 0, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Any:
+    parts = _parts(arrays, dtype, casting)
     if axis is None:
         parts, axis = [part.ravel() for part in parts], 0
     if not parts[0].ndim:
@@ -178,23 +182,23 @@ def concatenate(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> A
 @implements(
     np.stack, arrays=0, samples=[sample([arr(), arr()]), sample([arr(3, 9), arr(3, 9)], axis=-1)]
 )
-def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     if is_rows(arrays) and dtype is None:
         return np.moveaxis(as_array(arrays), 0, axis)
-    parts = _parts(arrays, dtype)
+    parts = _parts(arrays, dtype, casting)
     return call(STACK, *parts, axis=normalize_axis_index(axis, parts[0].ndim + 1))
 
 
 @implements(np.vstack, arrays=0, samples=[sample([arr(2, 4), arr(4)])])
-def vstack(tup: Sequence[Any], *, dtype: Any = None) -> Any:
+def vstack(tup: Sequence[Any], *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     if is_rows(tup) and dtype is None and tup[0].ndim == 1:
         return as_array(tup)
-    return concatenate([np.atleast_2d(part) for part in _parts(tup, dtype)])
+    return concatenate([np.atleast_2d(part) for part in _parts(tup, dtype, casting)])
 
 
 @implements(np.hstack, arrays=0, samples=[sample([arr(4), 1.0, arr()]), sample([arr(2, 3)] * 2)])
-def hstack(tup: Sequence[Any], *, dtype: Any = None) -> Any:
-    parts = [np.atleast_1d(part) for part in _parts(tup, dtype)]
+def hstack(tup: Sequence[Any], *, dtype: Any = None, casting: Any = "same_kind") -> Any:
+    parts = [np.atleast_1d(part) for part in _parts(tup, dtype, casting)]
     return concatenate(parts, int(parts[0].ndim > 1))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lazyad.graph.handles import ArrayNode
+from lazyad.graph.internals import special_ufuncs
 from lazyad.ops.chain import over, times
 from lazyad.ops.declare import arr, elementwise, implements, sample
 from lazyad.ops.kinks import beyond_kink, steeply
@@ -126,6 +127,4 @@ def _sinc(x: Any) -> Any:
 
 @implements(np.i0, samples=[sample(arr(3, 4))])
 def _i0(x: Any) -> Any:
-    from scipy.special import _ufuncs
-
-    return _ufuncs.i0(x)
+    return special_ufuncs().i0(x)

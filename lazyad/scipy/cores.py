@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import wraps
-from importlib import import_module
 from inspect import unwrap
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from lazyad.dispatch.replacements import replaces
 from lazyad.frontend import live, rewritten
 from lazyad.frontend.session import session
 from lazyad.graph.handles import ArrayNode, wrap
+from lazyad.graph.internals import private
 from lazyad.graph.nodes import leaf
 from lazyad.graph.state import local
 from lazyad.ops.joining import as_array, holds_node
@@ -56,10 +56,7 @@ def resized(x: Any, length: int) -> Any:
 
 def core(module: str, name: str) -> Any:
     """Return one of SciPy's private functions, or None in a version that lacks it."""
-    try:
-        return getattr(import_module(f"scipy.{module}"), name, None)
-    except ImportError:
-        return None
+    return private(f"scipy.{module}", name)
 
 
 def in_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import _ufuncs
 
 from lazyad.graph.arrays import Shape
+from lazyad.graph.internals import special_ufuncs
 from lazyad.graph.nodes import Node
 from lazyad.graph.operators import Broadcasted, Rule
 from lazyad.graph.record import call, unpack
@@ -26,7 +26,7 @@ from lazyad.ops.markers import DIFFERENTIATED_AS
 from lazyad.ops.selection import as_operand
 
 #: The ufuncs themselves, which SciPy wraps under SCIPY_ARRAY_API.
-sp: Any = _ufuncs
+sp: Any = special_ufuncs()
 Formula = Callable[..., Any]
 #: The functions that have no derivative in some arguments, and the positions of those.
 HELD: dict[Any, list[int]] = {}
