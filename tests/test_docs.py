@@ -46,6 +46,11 @@ def test_recipe_finds_the_truth(name, bound):
     assert 0 < runpy.run_path(str(ROOT / "docs" / "examples" / f"{name}.py"))["main"]() < bound
 
 
+def test_wave_tomography_finds_the_map():
+    main = runpy.run_path(str(ROOT / "docs" / "examples" / "wave_tomography.py"))["main"]
+    assert 0 < main(size=64, shots=6, iterations=20) < 0.35
+
+
 def test_fits_to_real_data(capsys):
     runpy.run_path(str(ROOT / "docs" / "examples" / "fit_real_data.py"), run_name="__main__")
     printed = capsys.readouterr().out

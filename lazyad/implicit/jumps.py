@@ -16,7 +16,7 @@ from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source, tick
 from lazyad.graph.nodes import Node, ancestors
 from lazyad.graph.state import Scope, modes
-from lazyad.graph.subgraphs import strongly_typed
+from lazyad.graph.subgraphs import Subgraph, staged, strongly_typed
 from lazyad.graph.sweep import differentiated
 from lazyad.implicit.callbacks import REAL, Callback, Staged
 from lazyad.implicit.derivatives import Arrays, Function
@@ -36,34 +36,43 @@ _SMALLEST_JUMP = 1e-6
 _ROUNDS, _HALVINGS = 6, 10
 
 
+def _decides(subgraph: Subgraph, positions: Sequence[int]) -> bool:
+    digest = staged(partial(_digest, subgraph.inline, positions), *subgraph.parameters)[0]
+    return not Staged(digest).is_constant
+
+
+def _in_branch(sides: Sequence[Subgraph], moves: Sequence[bool], condition: Any, *args: Any) -> Any:
+    positions = [k for k, is_moving in enumerate(moves[1:]) if is_moving]
+    if not any(_decides(side, positions) for side in sides):
+        return None
+    if_false, if_true = (partial(_digest, side.inline, positions, *args) for side in sides)
+    return record_branch(condition, if_true, if_false)[0]
+
+
+def _in_loop(body: Subgraph, bound: int, moves: Sequence[bool], steps: Any, *args: Any) -> Any:
+    count = len(body.results) - 1
+    positions = [
+        k for k, x in enumerate(args, 1) if moves[k] or (k <= count and x.dtype.kind == "f")
+    ]
+
+    def step(number: Any, total: Any, *carried: Any) -> Arrays:
+        given = number, *carried, *args[count:]
+        goes_on, *following = body.inline(*given)
+        total = total + (1 + number % 97) * _digest(body.inline, positions, *given)[0]
+        return [goes_on, total, *following]
+
+    if not _decides(body, positions):
+        return None
+    return record_loop(steps, step, (np.float64(0), *args[:count]), bound)[1]
+
+
 def _decided(node: Node, moves: Sequence[bool]) -> Any:
     """Return what a call decides from the inputs that move, or None."""
-    operator, inputs = node.operator, list(map(strongly_typed, map(wrap, node.inputs)))
-    if operator is BRANCH:
-        positions = [k for k, is_moving in enumerate(moves[1:]) if is_moving]
-        sides = [
-            partial(_digest, side.inline, positions, *inputs[1:]) for side in node.params["sides"]
-        ]
-        return record_branch(inputs[0], sides[1], sides[0])[0]
-    if operator is LOOP:
-        body = node.params["body"]
-        count = len(body.results) - 1
-        positions = [
-            k for k, x in enumerate(inputs) if moves[k] or (0 < k <= count and x.dtype.kind == "f")
-        ]
-
-        def step(number: Any, total: Any, *carried: Any) -> Arrays:
-            given = number, *carried, *inputs[1 + count :]
-            goes_on, *following = body.inline(*given)
-            weight = 1 + number % 97
-            return [
-                goes_on,
-                total + weight * _digest(body.inline, positions, *given)[0],
-                *following,
-            ]
-
-        first = np.float64(0), *inputs[1 : 1 + count]
-        return record_loop(inputs[0], step, first, node.params["bound"])[1]
+    inputs, settings = map(strongly_typed, map(wrap, node.inputs)), node.params
+    if node.operator is BRANCH:
+        return _in_branch(settings["sides"], moves, *inputs)
+    if node.operator is LOOP:
+        return _in_loop(settings["body"], settings["bound"], moves, *inputs)
     return decision_of(node)
 
 
