@@ -155,6 +155,27 @@ def test_a_sum_with_selects_stores_nothing():
     assert_allclose(la.grad(loss)(x), 3 * (x > 0) * np.exp(np.sin(x)) * np.cos(x))
 
 
+@pytest.mark.parametrize("nbytes", [2000, 30_000, MB])
+def test_an_inner_while_on_a_large_array_copies_it_only_if_it_runs_long(nbytes):
+    def loss(control, x):
+        def topple(n, h):
+            def step(k, h, j):
+                spill = 0.1 * np.sin(at(h, j) * at(h, j + 1))
+                return k < (n * 7) % 13, put(h, [j + 1], at(h, j + 1) + spill), j + 1
+
+            return np.True_, control.loop(UNBOUNDED, step, [h, 3 * n], UNBOUNDED)[1]
+
+        return np.sum(control.loop(9, topple, [x], 9)[1] ** 2)
+
+    x = np.cos(np.arange(600.0))
+    expected = la.grad(lambda x: loss(WrittenOut, x))(x)
+    budget.set_memory_budget(nbytes)
+    assert_allclose(la.grad(lambda x: loss(Regions, x))(x), expected, rtol=1e-11)
+    budget.set_memory_budget(MB)
+    (outer,) = [op for op in next(expanded(lambda x: loss(Regions, x), x)).ops if op.blocks]
+    assert all(op.inputs[1].size == 1 for op in outer.blocks[0].ops if op.operator.in_place)
+
+
 def _second_gradient(f, p, v):
     return la.grad(lambda p: np.sum(np.sin(la.grad(f)(p)) * v))(p)
 

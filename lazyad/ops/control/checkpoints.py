@@ -20,7 +20,8 @@ import numpy as np
 from lazyad.ops.control.adjoints import Adjoints, ReversedLoop
 from lazyad.ops.control.blocks import Block, Op, Var, constant, copy_of, integer, loop_body
 from lazyad.ops.control.dependence import needed_for, value_edges
-from lazyad.ops.control.primitives import FLAG, STEP, UNBOUNDED, record_loop
+from lazyad.ops.control.primitives import UNBOUNDED, record_loop
+from lazyad.ops.control.splitting import as_state_of, goes_on_after, part_of
 
 # A segment's tapes should stay in the cache, and be long enough to outweigh a snapshot.
 _SMALL_TAPE, _CACHED_TAPE = 1 << 18, 8 << 20
@@ -69,17 +70,6 @@ def snapshot_bytes(loop: Op, wanted: Sequence[Var]) -> int:
     return sum(var.nbytes for var in loop.blocks[0].parameters[1:] if var in needed)
 
 
-def _part(loop: Op, start: Var, steps: Var, first: Sequence[Var], bound: int) -> Op:
-    """Return a copy of a loop that runs only the steps from `start` on."""
-    copy = copy_of(loop, {}, has_effects=True)
-    copy.recipe = copy.recipe._replace(params={**copy.params, "bound": bound})
-    copy.inputs, body, head = [steps, *first], copy.blocks[0], Block()
-    number, body.parameters[0] = body.parameters[0], Var(STEP)
-    head.bind(number, head.compute(np.add, start, body.parameters[0]))
-    body.ops[:0] = head.ops
-    return copy
-
-
 def _distance(segments: Any, free: Any) -> Any:
     """Say how many of the segments to be reversed to skip, before taking one of the free slots."""
 
@@ -110,17 +100,11 @@ class Checkpointed:
     def _restore(self, block: Block, stack: Sequence[Var], slot: Var) -> list[Var]:
         """Return the first values for a loop that starts at a snapshot, lined up as its inputs."""
         first = [block.read(array, [slot]) for array in stack]
-        return self._as_state(first)
-
-    def _as_state(self, variables: list[Var]) -> list[Var]:
-        """Between segments a carried value has an adjoint, even if its first or last has none."""
-        for k in self._loop.active_positions:
-            variables[k].is_active = True
-        return variables
+        return as_state_of(self._loop, first)
 
     def _rerun(self, block: Block, first: Sequence[Var], steps: Var, bound: int) -> Op:
         start = block.compute(lambda segment: segment * self._schedule.length, first[0])
-        part = copy_of(_part(self._loop, start, steps, first[1:], bound), {})
+        part = copy_of(part_of(self._loop, start, steps, first[1:], bound), {})
         part.blocks[0].results[0] = constant(np.True_)
         return part
 
@@ -143,17 +127,10 @@ class Checkpointed:
             most = np.minimum(steps - start, span)
             return np.where(slot == early - 1, steps - start, most)[()] if is_open else most
 
-        own_steps, bound = (
-            body.compute(steps_of, slot, start, steps),
-            loop.bound if is_open else span,
-        )
-        body.ops.append(part := _part(loop, start, own_steps, carried[1:], bound))
-        inner, goes_on = part.blocks[0], constant(np.True_)
-        if not loop.is_counted:
-            inner.parameters.append(Var(FLAG))
-            inner.results.append(inner.results[0])
-            part.inputs.append(goes_on)
-            goes_on = part.add_output(FLAG)
+        own_steps = body.compute(steps_of, slot, start, steps)
+        bound = loop.bound if is_open else span
+        body.ops.append(part := part_of(loop, start, own_steps, carried[1:], bound))
+        goes_on = goes_on_after(part)
         taken = body.compute(np.add, start, part.outputs[0])
         body.results = [goes_on, taken, *part.outputs[1:count], *stack]
         parts = self.forward.compute(lambda n: np.minimum(_ceiling(n, span), early), steps)
@@ -179,7 +156,7 @@ class Checkpointed:
         first = [segment, *self._restore(body, stack, slot)[1:]]
         steps = body.compute(lambda n, k: np.minimum(n - k * length, length), self._steps, segment)
         part = self._rerun(body, first, steps, length)
-        backward.enter(self._as_state(part.outputs))
+        backward.enter(as_state_of(self._loop, part.outputs))
         pull(part, backward.adjoints)
         backward.leave(first, extra, segments, _ceiling(self._loop.bound, length))
 

@@ -6,7 +6,7 @@ memory. An inner loop can be run again, with tapes of its own, when the reversed
 that is always done for one with no bound. And the steps of the outermost loop can be checkpointed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from lazyad.ops.control.adjoints import (
 from lazyad.ops.control.blocks import Block, Op, Var, constant, copy_of, walk
 from lazyad.ops.control.checkpoints import Checkpointed, Schedule, snapshot_bytes
 from lazyad.ops.control.primitives import UNBOUNDED
+from lazyad.ops.control.splitting import split, steps_to_split
 from lazyad.ops.control.sums import inner_sums, sum_position
 from lazyad.ops.control.tapes import Mirror, Tapes
 from lazyad.ops.control.undoing import find_histories, undo
@@ -37,7 +38,7 @@ class _Nest:
     def __init__(
         self, reversal: "Reversal", region: Op, outer: Adjoints, reruns: set[Op], budget: int
     ) -> None:
-        self._reversal, self._reruns, self._budget = reversal, reruns, budget
+        self._reversal, self.reruns, self._budget = reversal, reruns, budget
         self._outer, self._adjoints = outer, outer.fork()
         histories = list(find_histories(region, reruns))
         self._mirror = Mirror(region, self._adjoints.block, histories)
@@ -58,7 +59,7 @@ class _Nest:
         mirror.primal_of[backward] = block
         for op in reversed(block.ops):
             start, before, after = len(backward.ops), Block(), []
-            if op in self._reruns:
+            if op in self.reruns:
                 taken = self._reversal.rerun(op, adjoints, self._budget)
                 self.rerun_bytes = max(self.rerun_bytes, taken)
             elif op.blocks:
@@ -189,30 +190,33 @@ class Reversal:
         adjoints.block.ops[start:start] = forward
         return taken
 
+    def _planned(self, region: Op, adjoints: Adjoints, budget: int) -> tuple[_Nest, int]:
+        """Choose the inner loops to run again. Also return the room that is left for tapes."""
+        reruns, tails = set(_always_rerun([region])) - {region}, set[Op]()
+        while True:
+            nest = _Nest(self, region, adjoints, reruns, budget // 2)
+            room = max(budget - nest.rerun_bytes, budget // 2)
+            allowed = room // 4 * region.bound if region.bound > 1 else room
+            if _split_some(region, set(nest.tapes.stored), reruns, tails):
+                continue
+            is_over = nest.tape_bytes > room
+            if not (is_over and (costly := _costly_loops(nest.tapes, allowed))):
+                return nest, room
+            reruns.update(costly)
+
     def _pull_region(
         self, region: Op, adjoints: Adjoints, budget: int, *, has_run: bool = False
     ) -> tuple[list[Op], int]:
         """Append a region's reverse. Return the ops to run in its place, and their memory."""
-        inner = list(walk([region]))[1:]
-        reruns = {op for op in inner if op.bound >= UNBOUNDED or _is_open_ended(op)}
-        while True:
-            nest = _Nest(self, region, adjoints, reruns, budget // 2)
-            room = max(budget - nest.rerun_bytes, budget // 2)
-            is_wasteful = region.bound >= _MANY_STEPS and nest.tape_bytes > _CACHE_BYTES
-            if nest.tape_bytes <= room:
-                if is_wasteful and nest.tapes.is_quicker_to_rerun:
-                    break
-                return nest.install(), nest.tape_bytes + nest.rerun_bytes
-            share = room // 4 if region.bound > 1 else room
-            if not (costly := _costly_loops(nest.tapes, region, share * region.bound)):
-                break
-            reruns.update(costly)
-        if region.bound == 1:
+        nest, room = self._planned(region, adjoints, budget)
+        is_uncached = region.bound >= _MANY_STEPS and nest.tape_bytes > _CACHE_BYTES
+        is_over = nest.tape_bytes > room or (is_uncached and nest.tapes.is_quicker_to_rerun)
+        if region.bound == 1 or not is_over:
             return nest.install(), nest.tape_bytes + nest.rerun_bytes
 
         def pull_segment(part: Op, inside: Adjoints) -> None:
-            copies = [op for op in walk([part]) if op.blocks][1:]
-            again = {b for a, b in zip([op for op in inner if op.blocks], copies) if a in reruns}
+            pairs = zip(*([op for op in walk([top]) if op.blocks] for top in (region, part)))
+            again = {copy for op, copy in pairs if op in nest.reruns}
             start = len(inside.block.ops)
             forward = _Nest(self, part, inside, again, budget // 2).install()
             inside.block.ops[start:start] = forward
@@ -230,17 +234,35 @@ class Reversal:
         return checkpointed.forward.ops, schedule.nbytes + nest.rerun_bytes
 
 
-def _is_open_ended(op: Op) -> bool:
-    """Tell whether a loop is likely to end long before its bound, and is cheap to start again."""
-    is_generous = op.bound > _MANY_STEPS and not op.is_counted
-    return is_generous and sum(var.size for var in op.outputs) <= _MANY_STEPS
+def _always_rerun(ops: Iterable[Op]) -> Iterator[Op]:
+    """Yield the loops with no bound, and those that carry little and may end long before theirs."""
+    for op in walk(ops):
+        is_generous = op.bound > _MANY_STEPS and not op.is_counted
+        is_light = sum(var.size for var in op.outputs) <= _MANY_STEPS
+        if op.bound >= UNBOUNDED or (is_generous and is_light):
+            yield op
+
+
+def _split_some(region: Op, stored: set[Var], reruns: set[Op], tails: set[Op]) -> bool:
+    """Split the loops that are run again from far more than they touch, and update the sets."""
+    count, pending = len(tails), list(region.blocks)
+    while pending:
+        block = pending.pop()
+        for op in list(block.ops):
+            if op not in reruns:
+                pending += op.blocks
+            elif op not in tails and (steps := steps_to_split(op, stored)):
+                head, tail = split(op, steps, block)
+                tails.add(tail)
+                reruns.update([tail], _always_rerun(head.blocks[0].ops))
+    return len(tails) > count
 
 
 def _scaled(seed: Any, total: Any) -> Any:
     return times_gradient(seed, total).astype(total.dtype, copy=False)
 
 
-def _costly_loops(tapes: Tapes, region: Op, allowed: int) -> Sequence[Op]:
+def _costly_loops(tapes: Tapes, allowed: int) -> Sequence[Op]:
     """List the loops just inside a region whose tapes have to go, for the rest to fit."""
     sizes: dict[Op | None, int] = {}
     for var in tapes.stored:
