@@ -606,6 +606,7 @@ def test_jit_follows_a_change_of_labelled_data(make, read, change):
 @pytest.mark.parametrize(
     "arguments",
     [
+        (LENGTHS, LENGTHS.value * u.m),
         (PIPES, PIPES.magnitude * ureg.m),
         (DATA, DATA.set_axis(LABELS[::-1]), DATA.rename("other")),
         (FIELD, FIELD.assign_coords(lat=[1, 2, 3]), FIELD.rename(lat="y")),

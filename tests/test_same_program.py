@@ -382,6 +382,11 @@ def test_nodes_can_be_logged(caplog, capsys):
     assert capsys.readouterr().out == "[0.3] 1.1\n" and caplog.messages == ["2.00"]
 
 
+def test_vmap_prints_for_each_example(capsys):
+    la.vmap(lambda x: print(f"{x:.1f}") or x)(X)
+    assert capsys.readouterr().out == "0.3\n1.1\n2.0\n"
+
+
 def test_a_cache_does_not_stand_in_for_a_gradient():
     rate = functools.lru_cache(lambda t: np.exp(-1 / t))
     assert rate(2.0) == np.exp(-0.5)

@@ -210,6 +210,18 @@ class _Exits:
         # The receiver may expect a write to reach the node, so a write has to fail.
         return read_only(np.asarray(value, dtype))
 
+    def __dlpack__(self: Any, /, *, copy: bool | None = None, **options: Any) -> Any:
+        if carries_gradient(self):
+            cause = "DLPack would hand over this value without its gradient"
+            raise ConversionError(located(cause, "Pass lazyad.stop_gradient(x), or x.value."))
+        if copy is False:
+            raise BufferError("a node's memory is not shared, since the graph would miss a write")
+        value, device = read(self, in_place=True), self.node.device
+        return (device.place(value, copy=True) if device else np.array(value)).__dlpack__(**options)
+
+    def __dlpack_device__(self: Any) -> tuple[int, int]:
+        return self.node.device.dlpack_id if self.node.device else np.empty(0).__dlpack_device__()
+
     def item(self: Any, *index: Any) -> Any:
         if not _is_traced(self):
             return np.asarray(read(self)).item(*index)

@@ -1,6 +1,5 @@
 """NumPy's two hooks, `__array_ufunc__` and `__array_function__`."""
 
-import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +12,7 @@ from lazyad.errors import EmptyNodeError
 from lazyad.graph.arrays import stand_in
 from lazyad.graph.devices import not_on_host
 from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, CachedNode, UnknownShapeError, extends
+from lazyad.graph.internals import scipy_rules
 from lazyad.graph.ledger import placeholder_sources
 from lazyad.graph.operators import Broadcasted, Method
 from lazyad.graph.record import apply, read, unpack
@@ -183,7 +183,7 @@ def store(ufunc: Any, result: Any, out: Any, where: Any = True, casting: Any = "
 
 def load_scipy_ufuncs() -> None:
     if "scipy.special" in sys.modules and "lazyad.scipy.special" not in sys.modules:
-        importlib.import_module("lazyad.scipy.special")
+        scipy_rules("special")
 
 
 def call_ufunc(ufunc: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -1,8 +1,8 @@
 """The calls that NumPy and math do not dispatch, as they work on nodes."""
 
-import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy import ndarray
 
 from lazyad.dispatch.exits import refuse_parsing
 from lazyad.graph.handles import ArrayNode, is_scalar, wrap
+from lazyad.graph.internals import special_ufuncs
 from lazyad.graph.nodes import leaf
 from lazyad.graph.record import apply, plain
 from lazyad.ops.arithmetic import cast
@@ -69,8 +70,8 @@ def _converted(
 ) -> Any:
     if dtype is not None and np.dtype(dtype).kind not in "fiubc":
         raise unsupported(f"an array of dtype {np.dtype(dtype)}", "Keep the nodes in a list.")
-    if isinstance(copy, np._CopyMode):
-        copy = None if copy is np._CopyMode.IF_NEEDED else bool(copy)
+    if isinstance(copy, Enum):  # NumPy's older way to say it
+        copy = None if copy.name == "IF_NEEDED" else bool(copy)
     if hasattr(type(data), "_lazyad_array"):  # it stands in for a subclass of ndarray
         if subok:
             data = data if dtype in (None, data.dtype) else data.astype(dtype)
@@ -214,7 +215,7 @@ def _by_ufunc(name: str, ufunc: str) -> Function:
     def compute(x: Any) -> Any:
         if not isinstance(x, ArrayNode):
             return getattr(math, name)(x)
-        library = np if hasattr(np, ufunc) else importlib.import_module("scipy.special._ufuncs")
+        library = np if hasattr(np, ufunc) else special_ufuncs()
         return python_number(getattr(library, ufunc)(cast(x, float)))
 
     return compute

@@ -43,11 +43,19 @@ def _leaves_block(node: ast.AST, in_loop: bool = False) -> bool:
     return any(_leaves_block(child, in_loop) for child in children)
 
 
+def _is_at(call: ast.expr, line: int, column: int | None) -> bool:
+    if column is None:  # under PYTHONNODEBUGRANGES
+        return call.lineno <= line <= (call.end_lineno or 0)
+    return (call.end_lineno, call.end_col_offset) == (line, column)
+
+
 def _rest_of(statement: ast.With, line: int, column: int | None) -> list[ast.stmt] | None:
     """Return what a with statement does after the item that calls trace() at this place."""
+    found = [item for item in statement.items if _is_at(item.context_expr, line, column)]
+    if len(found) > 1:  # without columns, only its name tells the call from its neighbours
+        found = [item for item in found if ast.unparse(item.context_expr).endswith("trace()")]
     for position, item in enumerate(statement.items):
-        call = item.context_expr
-        if (call.end_lineno, call.end_col_offset) == (line, column) and not item.optional_vars:
+        if [item] == found and not item.optional_vars:
             later = statement.items[position + 1 :]
             return (
                 [ast.copy_location(ast.With(later, statement.body), statement)]

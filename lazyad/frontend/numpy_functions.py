@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy._core._multiarray_umath import _array_converter  # type: ignore[import-not-found]
 
 from lazyad.frontend.calls import rewritten, stands_in_for
 from lazyad.frontend.promotion import live
 from lazyad.frontend.scopes import run_in_scope
 from lazyad.graph.handles import ArrayNode, PythonNumber, is_scalar
+from lazyad.graph.internals import ARRAY_CONVERTER, implementation
 from lazyad.ops.arranging import simple_pad
 from lazyad.ops.declare import Sample, arr, implements, sample
 from lazyad.ops.joining import as_array, holds_node
@@ -50,12 +50,12 @@ class _Converter:
         return array[()] if to_scalar and not np.ndim(array) else array
 
 
-@stands_in_for(_array_converter)
+@stands_in_for(ARRAY_CONVERTER or object())
 def _converter(*values: Any) -> Any:
-    return (_Converter if holds_node(values) else _array_converter)(*values)
+    return (_Converter if holds_node(values) else ARRAY_CONVERTER)(*values)
 
 
-@stands_in_for(_array_converter.wrap)
+@stands_in_for(getattr(ARRAY_CONVERTER, "wrap", object()))
 def _wrap(converter: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
     """A callback may bring nodes to a function whose arguments have none."""
     if isinstance(array := live(array), ArrayNode):
@@ -65,7 +65,7 @@ def _wrap(converter: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
 
 def on_nodes(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call one of NumPy's Python functions with arguments that may be nodes."""
-    return run_in_scope(rewritten, getattr(function, "_implementation", function), args, kwargs)
+    return run_in_scope(rewritten, implementation(function), args, kwargs)
 
 
 def rehost(function: Any, *samples: Sample, arrays: int = 1) -> None:

@@ -29,6 +29,7 @@ from lazyad.frontend.operations import as_data
 from lazyad.frontend.promotion import PROMOTED, all_live, can_promote, live, promote
 from lazyad.frontend.session import session
 from lazyad.graph.handles import ArrayNode
+from lazyad.graph.internals import NO_VALUE, implementation
 from lazyad.graph.record import apply
 from lazyad.graph.state import local
 from lazyad.ops.declare import INTERCEPTS, UFUNCS
@@ -120,7 +121,7 @@ def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     listed = values[2] if function is np.piecewise and len(values) > 2 else values
     callbacks = [value for value in listed if callable(value) and not isinstance(value, type)]
     if callbacks and type(function) is _DISPATCHER and may_meet_node(callbacks):
-        return rewritten(function._implementation)(*args, **kwargs)  # type: ignore[attr-defined]
+        return rewritten(implementation(function))(*args, **kwargs)
     if isinstance(function, np.ufunc) and not session.watches:
         result = function(*args, **kwargs)
     else:
@@ -200,7 +201,7 @@ def _isscalar(element: Any) -> bool:
 
 @replaces(np.vectorize.__call__)
 def _vectorized(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if self.pyfunc is np._NoValue or not may_meet_node([self.pyfunc, args, kwargs]):
+    if self.pyfunc is NO_VALUE or not may_meet_node([self.pyfunc, args, kwargs]):
         return self(*args, **kwargs)
     return vectorized(self, lambda *a, **k: routed(self.pyfunc)(*a, **k), args, kwargs)
 

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from functools import cache
 
 from lazyad.errors import is_installed, is_own
+from lazyad.graph.internals import scipy_rules
 from lazyad.ops.labelled import rules_for
 
 # Their functions pass on the caller's values and call the caller's code.
@@ -68,6 +69,6 @@ def load_rules(module: object) -> None:
     package, _, rest = str(module).partition(".")
     rules = f"lazyad.scipy.{package_of(rest)}"
     if package == "scipy" and rest and importlib.util.find_spec(rules):
-        importlib.import_module(rules)
+        scipy_rules(package_of(rest))
     rules_for(str(module))
     examined_modules.add(module)

@@ -18,6 +18,8 @@ from itertools import pairwise, takewhile
 from types import CodeType
 from typing import Any
 
+from lazyad.graph.internals import shell_lines
+
 Definition = ast.FunctionDef | ast.Lambda
 
 _FUTURES = __future__.annotations.compiler_flag
@@ -144,8 +146,7 @@ def _texts(code: CodeType, names: dict[str, Any]) -> Iterator[Sequence[str]]:
     linecache.checkcache(file)
     if (fresh := linecache.getlines(file, names)) is not cached:
         yield fresh
-    if (shell_history := getattr(linecache, "_getlines_from_code", None)) is not None:
-        yield shell_history(code)
+    yield shell_lines(code)
 
 
 @lru_cache(maxsize=8)

@@ -9,6 +9,7 @@ from typing import Any
 from lazyad.frontend.calls import routed, stands_in_for
 from lazyad.frontend.promotion import live
 from lazyad.frontend.session import session
+from lazyad.graph.internals import wrap_target
 from lazyad.graph.state import local, modes
 
 Function = Callable[..., Any]
@@ -59,9 +60,5 @@ for _name in vars(Pool):
 
 @stands_in_for(threading.Thread.start)
 def _start(thread: Any) -> None:
-    target = getattr(thread, "_target", None)
-    if type(thread).run is threading.Thread.run and target is not None:
-        thread._target = _in_this_scope(target)
-    else:
-        thread.run = _in_this_scope(thread.run)
+    wrap_target(thread, _in_this_scope)
     threading.Thread.start(thread)

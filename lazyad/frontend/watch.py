@@ -41,7 +41,10 @@ from numpy import ndarray
 from lazyad.frontend.contents import has_hidden_state, is_inert, unchanged_test
 from lazyad.frontend.origins import Origin, is_stateless, origin_of
 from lazyad.frontend.session import session
+from lazyad.graph.arrays import as_numeric
+from lazyad.graph.devices import on_host
 from lazyad.graph.handles import ArrayNode
+from lazyad.graph.internals import environment_table, global_generator
 from lazyad.graph.leaves import notice_writes
 from lazyad.graph.ledger import ledger
 from lazyad.graph.nodes import Node
@@ -108,7 +111,8 @@ def _generator_state(generator: Any) -> Any:
 
 def _leaf_state(node: Node) -> Any:
     notice_writes(node.sources)
-    return node.computed, None if node.grad is None else node.grad.tobytes()
+    grad = None if node.grad is None else on_host(as_numeric(node.grad, copy=False))
+    return node.computed, None if grad is None else grad.tobytes()
 
 
 def _own_attributes(thing: Any) -> dict[str, Any] | None:
@@ -163,10 +167,10 @@ class Watch:
         self.generators: dict[int, Any] = {}
         self.arrays: list[Any] = []
         self.reach(roots, "an argument")
-        self.reach([np.random.mtrand._rand], "np.random")
+        self.reach([global_generator(np.random)], "np.random")
         # Event loops draw from `random`, so among threads it counts only if the code comes near it.
         if threading.active_count() == 1:
-            self.reach([random._inst], "random")
+            self.reach([global_generator(random)], "random")
 
     @contextmanager
     def recording(self) -> Iterator["Watch"]:
@@ -306,10 +310,10 @@ class Watch:
     def enter_unrewritten(self, code: CodeType, names: dict[str, Any]) -> None:
         """The same for code whose reads cannot be seen, so that all that it names is exposed."""
         module = names.get("__name__", "")
-        if module == "os" and code.co_qualname.startswith("_Environ"):
-            self.reach([vars(os.environ)["_data"]], "os.environ")
+        if module == "os" and code.co_qualname.startswith(type(os.environ).__name__):
+            self.reach([environment_table()], "os.environ")
         elif module == "random":
-            self.reach([random._inst], "random")
+            self.reach([global_generator(random)], "random")
         elif self._globals(code, names):
             used = [names.get(name) for _, name in _names_in(code)]
             modules = [value for value in used if isinstance(value, ModuleType)]

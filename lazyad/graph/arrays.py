@@ -30,7 +30,8 @@ def as_numeric(data: Any, *, copy: bool) -> Any:
             raise UnsupportedError(
                 located(
                     f"{type(data).__name__} has arithmetic of its own, which a graph would lose",
-                    "Pass a plain array: np.asarray(a), or a.filled(value) for a masked array.",
+                    "Pass a plain array: np.asarray(a), or a.filled(value) for a masked array.\n"
+                    "For a quantity, pass its magnitude and attach the unit inside the function.",
                 )
             )
         data = asarray(data)

@@ -17,6 +17,7 @@ from lazyad.frontend.contents import is_table, unchanged_test
 from lazyad.graph.arrays import type_name
 from lazyad.graph.devices import device_of
 from lazyad.graph.trees import flatten, unflatten
+from lazyad.ops.labelled import labelled_rules
 from lazyad.replay.driver import readable
 
 IMMUTABLE = (int, float, complex, str, bytes, np.dtype, type, slice, range)
@@ -60,7 +61,8 @@ def is_array(item: Any) -> bool:
 
 def _is_traced(item: Any) -> bool:
     is_number = type(item) is float or (isinstance(item, generic) and item.dtype.kind in "fiubc")
-    return is_number or (is_array(item) and not is_data_array(item))
+    is_bare = labelled_rules[type(item)] is None  # a quantity has a unit, so it is static
+    return is_number or (is_bare and is_array(item) and not is_data_array(item))
 
 
 def _traced_key(item: Any) -> Any:

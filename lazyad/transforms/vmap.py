@@ -141,7 +141,8 @@ def _mapped(
                 failure = error
     finally:
         session.watches = watches  # Ctrl-C may skip the exit of the `with`
-    is_pure = not watch.obstacle and all(array.node is node for _, array, node in borrowings)
+    has_effect = watch.obstacle or watch.has_output
+    is_pure = not has_effect and all(array.node is node for _, array, node in borrowings)
     if failure is not None:
         # Compiled code, such as a generator that is seeded by the example, may take only numbers.
         if not (is_pure and size) or any(batch.node.sources & ledger.live for batch in batches):
