@@ -155,6 +155,17 @@ def test_regions_that_differ_only_in_numbers_share_their_code():
     assert counts[1] <= counts[0] < 6
 
 
+def test_plans_that_differ_only_in_numbers_share_their_code():
+    def scaled(factor):
+        return lambda x: repeat(33, lambda i, s: [np.cos(s * factor - at(x, i))], ZERO)
+
+    x, factors = np.cos(np.arange(33.0)), [0.3, 0.4, 0.6, 0.7, 0.8]
+    with patch.object(linker, "Code", wraps=linker.Code) as code:
+        runs = [compiled(scaled(factor), x) for factor in factors]
+    assert_allclose([run() for run in runs], [by_numpy(scaled(factor), x) for factor in factors])
+    assert sum(bool(call.kwargs) for call in code.call_args_list) == 2
+
+
 def test_the_unwritten_part_of_a_tape_is_never_touched(printed):
     def function(x):
         tape = apply(UNFILLED, (x,), {"shape": (1 << 27,), "dtype": x.dtype})

@@ -2,10 +2,12 @@
 
 A loop that is written out may hold a thousand regions with the same code. So a region is printed as
 a template, in which each address and constant is a parameter. Those that all its uses agree on are
-then written in, and the others become its words.
+then written in, and the others become its words. Uses in recent plans count too, since an eager
+loop around a captured one makes a new plan for each of its steps.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from lazyad.compiler.cpu.convention import definition, from_word
@@ -35,12 +37,20 @@ class Parameters:
         return Template(text, self.values)
 
 
+@lru_cache(maxsize=64)
+def _agreed_so_far(text: str) -> list[int | None]:
+    """Return the list that keeps the values on which a template's uses have agreed."""
+    return []
+
+
 def specialised(uses: Sequence[Template]) -> tuple[str, list[int]]:
     """Return the text of one template's function, and the parameters that are its words."""
-    lines, varying = [], list[int]()
-    for k, bits in enumerate(zip(*(use.values for use in uses), strict=True)):
-        if len(set(bits)) == 1 and bits[0] is not None:
-            lines.append(f"%w{k} = add i64 0, {bits[0]}")
+    earlier, lines, varying = _agreed_so_far(uses[0].text), [], list[int]()
+    columns = zip(earlier[:] or uses[0].values, *(use.values for use in uses), strict=True)
+    earlier[:] = agreed = [bits[0] if len(set(bits)) == 1 else None for bits in columns]
+    for k, bits in enumerate(agreed):
+        if bits is not None:
+            lines.append(f"%w{k} = add i64 0, {bits}")
         else:
             lines.append(f"%w{k}.at = getelementptr i64, ptr %words, i64 {len(varying)}")
             lines.append(f"%w{k} = load i64, ptr %w{k}.at")
