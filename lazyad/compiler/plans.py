@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from lazyad.compiler.locking import compiling
 from lazyad.errors import DeviceError
 from lazyad.graph.devices import devices_seen
 from lazyad.graph.nodes import Node
@@ -10,6 +11,11 @@ from lazyad.graph.nodes import Node
 
 def compile_plan(inputs: Sequence[Node], outputs: Sequence[Node], order: Sequence[Node]) -> Any:
     """Return a plan for arguments that lie in memory as the inputs' present values do."""
+    with compiling:
+        return _plan(inputs, outputs, order)
+
+
+def _plan(inputs: Sequence[Node], outputs: Sequence[Node], order: Sequence[Node]) -> Any:
     examples = [node.output for node in inputs]
     nodes = (*inputs, *outputs, *order) if devices_seen.any else ()
     devices = {node.device for node in nodes} | {p.device for node in nodes for p in node.inputs}

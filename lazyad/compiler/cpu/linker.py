@@ -11,7 +11,7 @@ from lazyad.compiler.cpu.control import cycles_of, print_control
 from lazyad.compiler.cpu.convention import definition, pointer_at, word, word_address
 from lazyad.compiler.cpu.fallbacks import callback
 from lazyad.compiler.cpu.ir import Function, literal
-from lazyad.compiler.cpu.machine import Code, scipy_function
+from lazyad.compiler.cpu.machine import Code
 from lazyad.compiler.cpu.pool import MOST_THREADS
 from lazyad.compiler.cpu.printer import print_kernel
 from lazyad.compiler.cpu.runtime import runtime
@@ -23,6 +23,7 @@ from lazyad.compiler.listing import show
 from lazyad.compiler.lowering.calls import PythonCall
 from lazyad.compiler.passes.outlining import Call, Catalogue
 from lazyad.compiler.pipeline import Scheduled
+from lazyad.graph.internals import fortran_routine
 
 # Giving up the GIL costs little, but getting it back from a busy thread can take milliseconds.
 _WORTH_RELEASING = 20_000
@@ -94,7 +95,8 @@ def _compile(wanted: Sequence[Kernel | int]) -> dict[Kernel | int, _Compiled]:
 
 def _routine_words(step: ForeignCall) -> list[int]:
     name, count, parameters = step.what
-    address = scipy_function(f"linalg.cython_{'blas' if 'gemm' in name else 'lapack'}", name)
+    address = fortran_routine(name)
+    assert address, "lowering has looked for it"
     words, arrays = [address, count], iter(step.operands)
     for parameter in parameters:
         if isinstance(parameter, bytes):

@@ -1,16 +1,17 @@
 """The host's processor, and LLVM as a function from IR text to addresses."""
 
 import ctypes
-import importlib
-import threading
+import sys
 import weakref
 from functools import cache
-from string import digits
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-_lock = threading.Lock()
+from lazyad.compiler.cpu.objects import outside_symbols
+from lazyad.compiler.locking import compiling
+from lazyad.errors import UnsupportedError, located
+
 #: Without this attribute LLVM splits 512-bit vectors on processors that it thinks prefer 256.
 WIDE_VECTORS = '"min-legal-vector-width"="512"'
 
@@ -48,57 +49,62 @@ def library_function(library: str, name: str) -> int | None:
         return None
 
 
-@cache
-def scipy_function(module: str, name: str, signature: str = "") -> int:
-    """Return the address of a function of SciPy's Cython API, in its variant for a signature."""
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-        ("PyCapsule_GetName", ctypes.pythonapi)
-    )
-    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    (capsule,) = (
-        capsule
-        for key, capsule in importlib.import_module(f"scipy.{module}").__pyx_capi__.items()
-        if key.removeprefix("__pyx_fuse_").lstrip(digits) == name
-        and name_of(capsule).decode().startswith(signature)
-    )
-    return int(open_capsule(capsule, name_of(capsule)))
+def _link(name: str) -> None:
+    """Make sure of an outside symbol, since LLVM would call address 0 for one that it lacks."""
+    # Windows has several C runtimes, of which this is Python's. It has hypotf only as _hypotf.
+    for spelling in (name, f"_{name}") if sys.platform == "win32" else ():
+        if address := library_function("ucrtbase", spelling):
+            llvm.add_symbol(name, address)
+            return
+    if not llvm.address_of_symbol(name):
+        cause = f"compiled code needs the C function {name}, which this platform lacks"
+        raise UnsupportedError(located(cause, "Run this without jit, and please report it."))
+
+
+def object_code(text: str, machine: Any, context: Any, *, has_control_flow: bool) -> bytes:
+    """Optimise a module, and return it as an object file."""
+    with llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        # The printers have vectorised and unrolled already, and hoisted within kernels.
+        options = llvm.create_pipeline_tuning_options(2)
+        options.loop_vectorization = options.loop_unrolling = options.slp_vectorization = False
+        options.loop_interleaving = False
+        builder = llvm.create_pass_builder(machine, options)
+        if has_control_flow:
+            passes = builder.getModulePassManager()
+        else:
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
+        code: bytes = machine.emit_object(module)
+    return code
 
 
 def _dispose(engine: Any, context: Any) -> None:
-    engine.close()
-    context.close()
+    with compiling:
+        engine.close()
+        context.close()
 
 
 class Code:
     """Machine code, which lives as long as this object."""
 
     def __init__(self, text: str, *, has_control_flow: bool = False) -> None:
-        with _lock:
-            host()
+        with compiling:
+            name, features, *_ = host()
             target = llvm.Target.from_triple(llvm.get_process_triple())
-            machine = target.create_target_machine(host().name, host().features, opt=2, jit=True)
+            machine = target.create_target_machine(name, features, opt=2, jit=True)
             context = llvm.create_context()
-            module = llvm.parse_assembly(text, context)
-            module.triple, module.data_layout = target.triple, str(machine.target_data)
-            # The printers have vectorised and unrolled already, and hoisted within kernels.
-            options = llvm.create_pipeline_tuning_options(2)
-            options.loop_vectorization = options.loop_unrolling = options.slp_vectorization = False
-            options.loop_interleaving = False
-            builder = llvm.create_pass_builder(machine, options)
-            if has_control_flow:
-                passes = builder.getModulePassManager()
-            else:
-                passes = llvm.create_new_module_pass_manager()
-                passes.add_sroa_pass()
-                passes.add_instruction_combine_pass()
-                passes.add_simplify_cfg_pass()
-            passes.run(module, builder)
-            self._engine = llvm.create_mcjit_compiler(module, machine)
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
+            # The collector could free the context first, and the engine would then crash.
+            weakref.finalize(self, _dispose, self._engine, context).atexit = False
+            code = object_code(text, machine, context, has_control_flow=has_control_flow)
+            for symbol in outside_symbols(code):
+                _link(symbol)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
-        # The collector could free the context first, and the engine would then crash.
-        weakref.finalize(self, _dispose, self._engine, context).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._engine.get_function_address(name))

@@ -4,7 +4,6 @@ The common ones are written inline, so a scalar and a vector give the same bits.
 glibc's vector library where there is one, and else the C library or SciPy, lane by lane.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from decimal import Context, Decimal, localcontext
 from fractions import Fraction
@@ -17,12 +16,12 @@ import numpy as np
 
 from lazyad.compiler.cpu.arithmetic import cast
 from lazyad.compiler.cpu.ir import Function, Value, literal, suffix, type_of
-from lazyad.compiler.cpu.machine import WIDE_VECTORS, Code, host, library_function, scipy_function
+from lazyad.compiler.cpu.machine import WIDE_VECTORS, Code, host, library_function
 from lazyad.compiler.ir.kernels import SPECIAL
+from lazyad.graph.internals import special_function
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
-_lock = threading.RLock()
 _VECTOR_ABI = {64: "e", 32: "d"}
 
 
@@ -234,8 +233,8 @@ def _lane_by_lane(function: Function, name: str, args: Sequence[Value]) -> Value
 
 
 def _from_scipy(function: Function, name: str, args: Sequence[Value]) -> Value:
-    symbol, signature = f"scipy.special.{name}", f"double ({'double, ' * len(args)}int"
-    llvm.add_symbol(symbol, scipy_function("special.cython_special", name, signature))
+    symbol = f"scipy.special.{name}"
+    llvm.add_symbol(symbol, special_function(name, len(args)))
     element, lanes = args[0].element, args[0].lanes
     letter, results = np.dtype(_FORMATS[element].dtype).char, []
     for k in range(lanes or 1):
@@ -278,8 +277,7 @@ def _call_shared(function: Function, writer: Writer, name: str, args: Sequence[V
     ):
         llvm.add_symbol(symbol, address)
     else:
-        with _lock:
-            symbol, _ = _shared(writer, name, element, native, len(args))
+        symbol, _ = _shared(writer, name, element, native, len(args))
     parts = []
     for start in range(0, lanes or 1, native or 1):
         picks = [(start + k) % lanes for k in range(native)]

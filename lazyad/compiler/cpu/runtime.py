@@ -19,12 +19,9 @@ from lazyad.compiler.cpu.convention import DONE, FAILED, MISMATCH, RAISED, field
 from lazyad.compiler.cpu.machine import Code, address_of
 from lazyad.compiler.cpu.pool import POOL, WORKER
 from lazyad.compiler.ir.buffers import FIRST_ARGUMENT
+from lazyad.graph.internals import ALIGNED_FLAG, ARRAY_LAYOUT, check_array_layout
 
 _FASTCALL = 0x80
-_HEAD = object.__basicsize__
-# Where NumPy 2's public structs keep their fields.
-_DATA, _NDIM, _SHAPE, _STRIDES, _DESCR, _FLAGS = (_HEAD + 8 * k for k in (0, 1, 2, 3, 5, 6))
-_SCALAR_TYPE, _BYTE_ORDER, _ALIGNED = _HEAD, _HEAD + 10, 0x100
 _SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 _PYTHON_API = (
     "PyEval_SaveThread PyEval_RestoreThread PyLong_FromLong PyThread_allocate_lock "
@@ -67,7 +64,7 @@ declare ptr @PyLong_FromLong(i64)
 
 define ptr @entry(ptr %self, ptr %args, i64 %count) {{
 start:
-  {field("header", "ptr", "self", _DATA)}
+  {field("header", "ptr", "self", ARRAY_LAYOUT.data)}
   {field("records", "ptr", "header", 0)}
   {field("constants", "ptr", "header", 8)}
   {field("scratch.offset", "i64", "header", 16)}
@@ -87,7 +84,7 @@ start:
   store i64 %blocks.count, ptr %blocks.count.slot
   %blocks = getelementptr ptr, ptr %space, i64 3
   %workspace = load ptr, ptr %args
-  {field("arena", "ptr", "workspace", _DATA)}
+  {field("arena", "ptr", "workspace", ARRAY_LAYOUT.data)}
   %scratch = getelementptr i8, ptr %arena, i64 %scratch.offset
   store ptr %arena, ptr %blocks
   %scratch.slot = getelementptr ptr, ptr %blocks, i64 1
@@ -106,22 +103,22 @@ argument:
   %is.result = icmp sgt i64 %k, %checked
   br i1 %is.result, label %accept, label %check.type
 check.type:
-  {field("type", "ptr", "array", _HEAD - 8)}
+  {field("type", "ptr", "array", ARRAY_LAYOUT.type)}
   %is.array = icmp eq ptr %type, %ndarray
   br i1 %is.array, label %check.dtype, label %mismatch
 check.dtype:
-  {field("descr", "ptr", "array", _DESCR)}
-  {field("scalar", "ptr", "descr", _SCALAR_TYPE)}
-  {field("order", "i8", "descr", _BYTE_ORDER)}
-  {field("flags", "i32", "array", _FLAGS)}
-  {field("ndim.narrow", "i32", "array", _NDIM)}
-  {field("shape", "ptr", "array", _SHAPE)}
-  {field("strides", "ptr", "array", _STRIDES)}
+  {field("descr", "ptr", "array", ARRAY_LAYOUT.descr)}
+  {field("scalar", "ptr", "descr", ARRAY_LAYOUT.scalar_type)}
+  {field("order", "i8", "descr", ARRAY_LAYOUT.byte_order)}
+  {field("flags", "i32", "array", ARRAY_LAYOUT.flags)}
+  {field("ndim.narrow", "i32", "array", ARRAY_LAYOUT.ndim)}
+  {field("shape", "ptr", "array", ARRAY_LAYOUT.shape)}
+  {field("strides", "ptr", "array", ARRAY_LAYOUT.strides)}
   {field("want.scalar", "ptr", "spec", 0)}
   {field("want.ndim", "i64", "spec", 8)}
   %pairs = getelementptr i64, ptr %spec, i64 2
   %ndim = zext i32 %ndim.narrow to i64
-  %aligned.bit = and i32 %flags, {_ALIGNED}
+  %aligned.bit = and i32 %flags, {ALIGNED_FLAG}
   %ok.1 = icmp ne i32 %aligned.bit, 0
   %ok.2 = icmp eq ptr %scalar, %want.scalar
   %ok.3 = icmp ne i8 %order, {_SWAPPED}
@@ -150,7 +147,7 @@ check.axis:
   br i1 %same, label %next.axis, label %mismatch
 accept:
   %spec.next = phi ptr [%spec, %argument], [%pair, %next.axis]
-  {field("data", "ptr", "array", _DATA)}
+  {field("data", "ptr", "array", ARRAY_LAYOUT.data)}
   %block = add i64 %k, {FIRST_ARGUMENT - 1}
   %slot = getelementptr ptr, ptr %blocks, i64 %block
   store ptr %data, ptr %slot
@@ -271,6 +268,7 @@ class _MethodDef(ctypes.Structure):
 
 class Runtime:
     def __init__(self) -> None:
+        check_array_layout()
         for name in _PYTHON_API.split():
             llvm.add_symbol(name, address_of(getattr(ctypes.pythonapi, name)))
         self._code = Code(_RUN + _ENTRY + POOL + _SERVICES)

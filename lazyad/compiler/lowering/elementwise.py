@@ -11,6 +11,7 @@ from lazyad.compiler.ir.kernels import DTYPES, ELEMENTWISE, SPECIAL
 from lazyad.compiler.ir.ranges import limits_of
 from lazyad.compiler.ir.tensors import BOOL, Program, Tensor
 from lazyad.graph.arrays import Shape
+from lazyad.graph.internals import special_function
 from lazyad.ops.declare import UFUNCS
 
 # A chain of n multiplications loses up to n / 2 ulp.
@@ -122,7 +123,7 @@ def apply_ufunc(program: Program, ufunc: Any, operands: Sequence[Any], name: str
     if name in _SHIFTS and args[1].op == "scalar" and 0 <= args[1].attr < 8 * dtype.itemsize - 1:
         name, args[1] = _SHIFTS[name], program.scalar(1 << int(args[1].attr), dtype, args[1].shape)
     is_special = name in SPECIAL and kind == "f" and program.target.calls_scipy
-    if is_special or kind in ELEMENTWISE.get(name, ""):
+    if (is_special and special_function(name, len(args))) or kind in ELEMENTWISE.get(name, ""):
         return program.map(name, dtype, *args)
     if name == "positive" or (kind != "f" and name in ("floor", "ceil", "trunc")):
         return args[0]

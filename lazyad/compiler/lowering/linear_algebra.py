@@ -14,6 +14,7 @@ from lazyad.compiler.ir.tensors import BOOL, SHORT, Program, Tensor
 from lazyad.compiler.lowering.elementwise import NoLoweringError, Symbol, at, select, where
 from lazyad.compiler.lowering.subscripts import lower_read, lower_write
 from lazyad.graph.arrays import Shape
+from lazyad.graph.internals import fortran_routine
 from lazyad.graph.nodes import Node
 
 #: Matrices up to this order are eliminated entry by entry, which vectorises across a stack.
@@ -65,6 +66,8 @@ def _call(program: Program, name: str, batch: Shape, *parameters: Any) -> list[T
             parameter = mode, len(args) - 1
         described.append(parameter)
     prefix = {"f": "s", "d": "d"}[args[0].dtype.char]
+    if program.target.calls_scipy and not fortran_routine(prefix + name):
+        raise NoLoweringError
     call = program.shared(
         "library", tuple(args), Routine(prefix + name, prod(batch), tuple(described)), (), BOOL
     )
