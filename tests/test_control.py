@@ -290,6 +290,16 @@ def test_the_other_side_leaves_no_trace(wrap):
     assert_allclose(wrap(la.vmap(la.grad(loss)))(np.stack([x, np.abs(x)]))[0], exact)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, la.jit])
+def test_a_branch_outside_any_loop(wrap):
+    def loss(x):
+        return either(x > 0, lambda: np.sqrt(x) * x, lambda: np.log(-x))
+
+    x = np.array([4.0, -0.5])
+    assert_allclose(list(map(wrap(la.grad(loss)), x)), [3, -2])
+    assert_allclose(wrap(la.vmap(la.grad(la.grad(loss))))(x), [3 / 8, -4])
+
+
 def test_a_loop_of_no_steps_passes_its_gradient_on():
     def loss(x, steps):
         return record_loop(steps, lambda k, y: (np.True_, np.sin(y)), [x], UNBOUNDED)[1] * 3

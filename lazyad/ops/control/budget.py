@@ -1,5 +1,6 @@
 """How much memory the gradient of a loop may fill with values from the forward pass."""
 
+import os
 from operator import index as as_int
 
 from lazyad.graph.operators import user_rules
@@ -9,6 +10,11 @@ _budget = 256 << 20
 
 def memory_budget() -> int:
     return _budget
+
+
+def share_of(budget: int, steps: int) -> int:
+    """Return the budget of one of these independent steps: each thread has tapes of its own."""
+    return max(budget // max(min(steps, os.cpu_count() or 1), 1), 1)
 
 
 def set_memory_budget(nbytes: int) -> int:

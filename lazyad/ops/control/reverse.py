@@ -20,6 +20,7 @@ from lazyad.ops.control.adjoints import (
     pull_call,
 )
 from lazyad.ops.control.blocks import Block, Op, Var, constant, copy_of, walk
+from lazyad.ops.control.budget import share_of
 from lazyad.ops.control.checkpoints import Checkpointed, Schedule, snapshot_bytes
 from lazyad.ops.control.primitives import UNBOUNDED
 from lazyad.ops.control.splitting import split, steps_to_split
@@ -172,8 +173,7 @@ class Reversal:
                 body.ops.append(op)
         adjoints.block, total = Block(), body.results[position]
         adjoints.add(total, constant(total.form.dtype.type(1)))
-        # Steps may run on several threads, each with its own tapes.
-        self.pull(body, adjoints, budget // 4, summed)
+        self.pull(body, adjoints, share_of(budget, loop.bound), summed)
         body.ops, adjoints.block = body.ops + adjoints.block.ops, body
         accumulators.carry(loop)
 

@@ -16,6 +16,7 @@ from lazyad.graph.subgraphs import Subgraph, strongly_typed
 from lazyad.ops.batching import Operand
 from lazyad.ops.control.batches import mapped, vectorised
 from lazyad.ops.control.blocks import Var
+from lazyad.ops.control.budget import share_of
 from lazyad.ops.control.forward import with_tangents
 from lazyad.ops.control.primitives import BRANCH, LOOP
 from lazyad.ops.control.pullbacks import (
@@ -117,6 +118,7 @@ def _pullback_batches(
         seeds = scattered((x.full(size) for x in operands[count:]), seeded)
         return tuple(compress(gradients(batch, wanted, arguments, seeds), wanted))
     inputs = list(map(Var, (*graph.parameters, *compress(graph.results, seeded))))
+    settings["budget"] = share_of(settings["budget"], size)
     one = one_call(PULLBACK, settings, inputs, list(compress(graph.parameters, wanted)))
     return tuple(_called(mapped(one, tuple(is_batched), size), *arrays))
 

@@ -95,7 +95,7 @@ class _Pass:
         # Conversions between Python numbers, scalars and 0-d arrays come in runs that cancel.
         source = _moved_by(op)
         while source is not None and source.is_number != op.outputs[0].is_number:
-            source = source.op and _moved_by(source.op)
+            source = _moved_by(source.op) if source.op else None
         return source
 
     def _call(self, op: Op) -> None:
