@@ -1,0 +1,41 @@
+"""The SciPy matrices in which sparse Jacobians are handed back."""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+import numpy as np
+
+from lazyad.frontend import scoped
+from lazyad.graph.handles import ArrayNode
+from lazyad.transforms.sparsity.patterns import Pattern
+
+
+def is_compressed(item: Any) -> bool:
+    """Tell whether this is a CSR or a CSC matrix, which may hold nodes."""
+    is_scipys = item.__class__.__module__.startswith("scipy.sparse.")
+    return is_scipys and getattr(item, "format", None) in ("csr", "csc")
+
+
+def maker_of(matrix: Any) -> Callable[[Any], Any]:
+    """Return a function from entries to a new matrix that is laid out as this one is."""
+    indices, indptr = np.array(matrix.indices), np.array(matrix.indptr)
+    form = matrix.__class__((np.zeros(len(indices), bool), indices, indptr), shape=matrix.shape)
+
+    def make(entries: Any) -> Any:
+        made = copy(form)  # the constructor would check the indices again
+        made.data, made.indices, made.indptr = entries, indices.copy(), indptr.copy()
+        return made
+
+    return make
+
+
+def as_matrix(entries: Any, pattern: Pattern) -> Any:
+    """Return a CSR array with indices of its own. It holds nodes if the entries are one."""
+    from scipy.sparse import csr_array  # importing lazyad does not load SciPy
+
+    dtype = np.int32 if max(len(pattern.indices), *pattern.shape) < 2**31 else np.int64
+    parts = entries, pattern.indices.astype(dtype), pattern.indptr.astype(dtype)
+    if isinstance(entries, ArrayNode):
+        return scoped(csr_array, prunes=False)(parts, shape=pattern.shape)
+    return csr_array(parts, shape=pattern.shape)
