@@ -155,7 +155,7 @@ class _Writer:
             return None
         # An earlier assignment that reads the neighbours could no longer be fused with this one.
         alike = [s for s in self.steps if isinstance(s, Assignment) and s.extents == body.extents]
-        reads = [access for step in (body, *alike) for access, _ in step.reads]
+        reads = [access for pairs in (body.reads, *(s.reads for s in alike)) for access, _ in pairs]
         for old in (t for t in dying if (t.shape, t.dtype) == (tensor.shape, tensor.dtype)):
             own = [Access(old.buffer, index, len(index)) for index in indices]
             if all(access in own for access in reads if access.buffer is old.buffer):
