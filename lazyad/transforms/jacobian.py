@@ -38,8 +38,11 @@ Blocks = list[list[Any]]
 # The seeds are cut into batches whose intermediates have about this many elements in all.
 _BATCH_ELEMENTS = 1 << 27
 # A dense Jacobian is coloured from this many rows and columns on, if that promises to divide its
-# seeds by `_LEAST_SAVING`. The search may take a unit of effort for so many elements of tangents.
-_WORTH_COLOURING, _LEAST_SAVING, _ELEMENTS_PER_EFFORT = 256, 4, 2
+# seeds by `_LEAST_SAVING`.
+_WORTH_COLOURING, _LEAST_SAVING = 256, 4
+# What the search for a pattern may cost: in any case, for each element of the dense Jacobian's
+# tangents, and for each multiplication that factorising the dense Jacobian would take.
+_LEAST_EFFORT, _EFFORT_PER_TANGENT, _EFFORT_PER_SOLVE = 100_000, 0.2, 0.01
 # In entries: the largest Jacobian that stays dense when the choice is left open.
 _LARGEST_DENSE = 1 << 24
 # The memory that finding, colouring and computing a sparse Jacobian take.
@@ -132,16 +135,16 @@ def _dense_blocks(tape: Tape) -> Blocks:
     ]
 
 
-def _colouring(tape: Tape, owner: Any, *, is_needed: bool, may_guard: bool) -> Colouring | None:
-    """Colour the Jacobian. Unless that `is_needed`, do so only where it saves time."""
-    basis = min(_size(tape.inputs), _size(tape.outputs))
+def _colouring(tape: Tape, owner: Any, effort: float, *, may_guard: bool) -> Colouring | None:
+    """Colour the Jacobian. If the effort is limited, do so only where it saves time."""
+    basis, is_needed = min(_size(tape.inputs), _size(tape.outputs)), effort == inf
     try:
         pattern = find_pattern(
             tape.inputs,
             tape.outputs,
             tape.level.bit,
             room=_memory() // _BYTES_PER_ENTRY,
-            effort=inf if is_needed else basis * _graph_size(tape) / _ELEMENTS_PER_EFFORT,
+            effort=_LEAST_EFFORT + effort,
             may_guard=may_guard,
         )
     except TooCostly:
@@ -195,19 +198,23 @@ def _blocks(tape: Tape, owner: Any, sparse: bool | None) -> Blocks:
     if sparse and not is_on_host:
         cause = "a sparse Jacobian is one of SciPy's matrices, which cannot be on a GPU"
         raise UnsupportedError(located(cause, "Pass NumPy's arrays, or use jvp or vjp."))
-    is_wide = is_on_host and min(rows, columns) >= _WORTH_COLOURING
+    basis = min(rows, columns)
+    is_wide = is_on_host and basis >= _WORTH_COLOURING
     if sparse or (sparse is None and is_wide and rows * columns > _LARGEST_DENSE):
-        colouring = _colouring(tape, owner, is_needed=bool(sparse), may_guard=True)
-        if colouring is not None:
+        is_needed = sparse or 8 * rows * columns > _memory()
+        effort = inf if is_needed else rows * columns * basis * _EFFORT_PER_SOLVE
+        if colouring := _colouring(tape, owner, effort, may_guard=True):
             return _coloured_blocks(tape, colouring, sparse=True)
-        if sparse:
+        if is_needed:
             cause = f"too much of this {rows} x {columns} Jacobian may be other than zero to store"
             remedy = "Use its products with vectors instead: jvp, vjp or hvp."
             raise TooLargeError(located(cause, remedy))
         is_wide = False
     _check_size(tape)
-    if is_wide and (colouring := _colouring(tape, owner, is_needed=False, may_guard=False)):
-        return _coloured_blocks(tape, colouring, sparse=False)
+    if is_wide:
+        effort = basis * _graph_size(tape) * _EFFORT_PER_TANGENT
+        if colouring := _colouring(tape, owner, effort, may_guard=False):
+            return _coloured_blocks(tape, colouring, sparse=False)
     return _dense_blocks(tape)
 
 

@@ -3,18 +3,28 @@
 from collections.abc import Callable
 from copy import copy
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from lazyad.frontend import scoped
 from lazyad.graph.handles import ArrayNode
+from lazyad.graph.state import local
 from lazyad.transforms.sparsity.patterns import Pattern
+
+#: By id, the Jacobians that a trace has found to be constant, and which so hold no node.
+_staged: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def is_compressed(item: Any) -> bool:
     """Tell whether this is a CSR or a CSC matrix, which may hold nodes."""
     is_scipys = item.__class__.__module__.startswith("scipy.sparse.")
     return is_scipys and getattr(item, "format", None) in ("csr", "csc")
+
+
+def is_traced_matrix(item: Any) -> bool:
+    """Tell whether this is such a matrix, and is known to have been made by the traced call."""
+    return is_compressed(item) and (isinstance(item.data, ArrayNode) or id(item) in _staged)
 
 
 def maker_of(matrix: Any) -> Callable[[Any], Any]:
@@ -38,4 +48,7 @@ def as_matrix(entries: Any, pattern: Pattern) -> Any:
     parts = entries, pattern.indices.astype(dtype), pattern.indptr.astype(dtype)
     if isinstance(entries, ArrayNode):
         return scoped(csr_array, prunes=False)(parts, shape=pattern.shape)
-    return csr_array(parts, shape=pattern.shape)
+    matrix = csr_array(parts, shape=pattern.shape)
+    if (scope := local.state.scope) and scope.is_staging:
+        _staged[id(matrix)] = matrix
+    return matrix
