@@ -6,6 +6,7 @@ which templates fit them. The last recording becomes the region, whose results g
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -69,6 +70,17 @@ class _Run:
     lists: dict[Key, _ListUse]
     dead: list[Place]
     changes: Changes
+    left: list[tuple[Place, Any]] = dataclasses.field(default_factory=list)
+
+    def ends_of(self, places: dict[Key, Place], journal: Journal) -> dict[Key, Snapshot]:
+        """A place that the run has left alone may still refer to something that it has changed."""
+        with self.recording, journal.undone():
+            for place, value in self.left:
+                journal.store(place, value, is_own=True)
+            return {
+                key: self.ends.get(key) or snapshot_of(place, journal, None)
+                for key, place in places.items()
+            }
 
 
 def _list_use(place: Place, before: Sequence[Any], journal: Journal) -> _ListUse | None:
@@ -99,6 +111,7 @@ def _finish(
             if isinstance(place.holder, list) and (use := _list_use(place, before, journal)):
                 run.lists[key] = use
             run.places[key], run.ends[key] = place, snapshot_of(place, journal, changes)
+    run.left = [(place, place.get()) for place in run.places.values()]
     return run
 
 
@@ -154,13 +167,7 @@ def branch(
     else:
         raise GiveUp("a list does not settle")
     places = runs[0].places | runs[1].places
-    ends = [
-        {
-            key: run.ends.get(key) or snapshot_of(place, journal, None)
-            for key, place in places.items()
-        }
-        for run in runs
-    ]
+    ends = [run.ends_of(places, journal) for run in runs]
     templates = {key: joined(ends[0][key], ends[1][key], is_exact=is_outermost) for key in places}
     leaves = [
         [pair for key in places for pair in varying(templates[key], end[key])] for end in ends
@@ -187,9 +194,16 @@ def branch(
         journal.store(place, DEAD)
     for key, (a, b) in sizes.items():
         _resize(places[key], max(a.most, b.most), a.is_exact and b.is_exact and a.most == b.most)
-    for taken, pairs in enumerate(leaves):
-        test = (lambda taken=taken: bool(condition) == taken) if is_outermost else None
-        _pair_up(made, [found for _, found in pairs], test)
+    # All partners are found before any is added, or those of one side would pass for the other's.
+    partners = [_partners_among(made, [found for _, found in pairs]) for pairs in leaves]
+    for taken, found in enumerate(partners):
+        for array, other, is_certain in found:
+            test = partial(_is_taken, condition, taken) if is_certain and is_outermost else None
+            sharing.pair(array, [other], test)
+
+
+def _is_taken(condition: Any, side: int) -> bool:
+    return bool(condition) == side
 
 
 def _run_side(journal: Journal, side: Callable[[], None], is_needed: IsNeeded) -> _Run:
@@ -213,15 +227,16 @@ def _refuse_shared(
         raise GiveUp("it chooses between objects that are there already")
 
 
-def _pair_up(made: Sequence[Any], sources: Sequence[Leaf | None], test: sharing.Test) -> None:
-    """Make each new array the partner of all that the array behind it may share memory with."""
+def _partners_among(
+    made: Sequence[Any], sources: Sequence[Leaf | None]
+) -> list[tuple[Any, Any, bool]]:
+    """Pair each new array with all that its source may share memory with, and tell if it must."""
     arrays = [(new, s.memory) for new, s in zip(made, sources) if s and s.memory is not None]
-    together = [(a, b) for (a, x), (b, y) in combinations(arrays, 2) if sharing.may_share(x, y)]
-    for new, memory in arrays:
-        sharing.pair(new, sharing.partners_of(memory))
-        sharing.pair(new, [memory], test)
-    for a, b in together:
-        sharing.pair(a, [b], test)
+    return [
+        *((new, other, False) for new, x in arrays for other in sharing.partners_of(x)),
+        *((new, x, True) for new, x in arrays),
+        *((a, b, x is y) for (a, x), (b, y) in combinations(arrays, 2) if sharing.may_share(x, y)),
+    ]
 
 
 class Loop:
