@@ -124,7 +124,7 @@ STATEMENTS = """$s = np.tanh($S); $s = math.sin($S); $s += 0.3 * $S; $s, $s = $s
 BLOCKS = [
     "if $B:\n@",
     "if $B:\n@\nelse:\n@",
-    "for i in range(3):\n@\n    $a[i] = math.sin($a[i - 1] + $S)",
+    "for j in range(3):\n@\n    $a[j] = math.sin($a[j - 1] + $S)",
     "for i, t in enumerate($a):\n    $a[i] = math.cos(t) * $S\n@",
     "for t in ITEMS:\n    $s = math.sin($s + t)\n    if $B:\n        break\n@",
     "for i in range(24):\n    $s = math.sin(0.5 * $s + $S)\n    if $B:\n        continue\n"
