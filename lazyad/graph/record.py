@@ -1,8 +1,12 @@
 """Recording a call as a node. This is the hot path of eager mode.
 
 `apply` refreshes the inputs, puts the call under the guards in force, and computes it unless that
-is put off. `_recorded` then builds the node, and is the only place that does. A call that depends
-on no leaf and no transform is folded into a constant.
+is put off. `_recorded` then builds the node. A call that depends on no leaf and no transform is
+folded into a constant.
+
+Most calls depend on nothing but the inputs of the outermost `grad`. Those never change, so such a
+node cannot be stale, and nobody will replay it. `Scope.needs_checks` tells that in one test, and
+`_recorded_plainly` builds the node.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +40,9 @@ __all__ = ["PICK", "Binary", "apply", "binary_method", "call", "capture", "plain
 Binary = Callable[[Any, Any], Any]
 _EXACT_DTYPES = frozenset(type(dtype(letter)) for letter in "?bBhHiIlLqQ")
 _keeps_node = attrgetter("keeps_node")
+# Given one array, these give one array or scalar, and only its shape can make them raise.
+_ONE_TO_ONE = frozenset({"elementwise", "getitem", "reduction", "scan", "trace", "view"})
+_LEAST_WATCHED, _BUDGET = LARGE >> 7, LARGE << 5
 
 
 def _recorded(
@@ -80,7 +87,7 @@ def _recorded(
         return handle
     if type(output) is ndarray:
         size = output.size
-        is_large = size << 7 >= LARGE and size * (node.serial - scope.started) >= LARGE << 5
+        is_large = size >= _LEAST_WATCHED and size * (node.serial - scope.started) >= _BUDGET
     else:
         is_large = bool(shape)
     node.handle = ref(handle) if is_large else None  # here only `free_dead` asks for it
@@ -94,10 +101,72 @@ def _recorded(
     return handle
 
 
+def _recorded_plainly(
+    operator: Operator,
+    inputs: tuple[Node, ...],
+    params: Mapping[str, Any],
+    output: Any,
+    sources: int,
+    active: int,
+    scope: Any,
+) -> Any:
+    """Do what `_recorded` does, for one array or NumPy scalar whose sources need no checks."""
+    node = Node()
+    node.operator = operator
+    node.inputs = inputs
+    node.params = params
+    node.guards = scope.guards
+    node.output = output
+    node.shape = shape = output.shape
+    node.dtype = output.dtype
+    node.sources = sources
+    node.active = active
+    node.is_donatable = False
+    node.serial = node.computed = node.checked = serial = tick()
+    handle = CachedNode()
+    handle.node = node
+    handle.layout = node.handle = None
+    scope.recorded.append(ref(node))
+    if (
+        shape
+        and output.size >= _LEAST_WATCHED
+        and output.size * (serial - scope.started) >= _BUDGET
+    ):
+        node.handle = ref(handle)
+        free_dead(scope, handle)
+    elif scope.watched and (shape or not operator.partial):
+        free_dead(scope, handle)
+    return handle
+
+
 def apply(operator: Operator, args: Sequence[Any], params: Mapping[str, Any] = NO_PARAMS) -> Any:
     """Record a call, compute it unless that is put off, and return the result as an array."""
     state = local.state
-    scope, exposed = state.scope, exposure.bits
+    scope = state.scope
+    if len(args) == 1 and scope is not None and isinstance(args[0], ArrayNode):
+        parent = args[0].node
+        sources, value = parent.sources, parent.output
+        if (
+            not sources & scope.needs_checks
+            and (type(value) is ndarray or type(value) is float64)
+            and operator.family in _ONE_TO_ONE
+            and not (parent.is_donatable or state.lazy or state.debugs or devices_seen.any)
+            and not (scope.guards and scope.guards[0].sources & scope.needs_checks)
+        ):
+            forward = operator.forward
+            try:
+                output = forward(value, **params) if params else forward(value)
+            except Exception as error:
+                _guard_failure(operator, (parent,), params, error)
+                raise
+            if not sources:
+                return _folded(operator, (parent,), output, scope)
+            is_exact = type(output.dtype) in _EXACT_DTYPES
+            active = (
+                parent.active & state.allowed if operator.differentiable and not is_exact else 0
+            )
+            return _recorded_plainly(operator, (parent,), params, output, sources, active, scope)
+    exposed = exposure.bits
     ready = not state.lazy or (operator.infer is None and scope and scope.is_staging)
     inputs: list[Node] = []
     values = []
@@ -200,7 +269,7 @@ def binary_method(
 ) -> Binary:
     """Return a method such as `__mul__`, which is `general` with a shortcut for the usual case.
 
-    That is an arithmetic ufunc of fresh nodes, in eager mode.
+    That is an arithmetic ufunc of two different fresh nodes, in eager mode.
     `on_scalar` gives the same bits, and is quicker if the first operand is a float64.
     """
     forward, can_raise = operator.forward, operator.can_raise
@@ -215,38 +284,60 @@ def binary_method(
             second = other.node
         else:
             return general(self, other)
-        first, state = self.node, local.state
-        scope, live = state.scope, ledger.live
+        first = self.node
         if reflected:
             first, second = second, first
-        a, b = first.output, second.output
+        a = first.output
+        b = second.output
+        state = local.state
+        scope = state.scope
+        sources = first.sources | second.sources
         if (
             state.lazy
             or state.debugs
             or a is None
             or b is None
-            or (scope is not None and scope.is_staging)
-            or not (sources := (first.sources | second.sources) & live)
-            or sources & (exposure.bits | ledger.guarded)
-            or (first.checked < ledger.last_change and first.sources)
-            or (second.checked < ledger.last_change and second.sources)
+            or self is other
             or (devices_seen.any and (first.device or second.device))
-            or (can_raise and can_raise(first, second))
+            or (can_raise and second.sources and can_raise(first, second))
         ):
             return general(self, other)
+        if (
+            scope is None
+            or sources & scope.needs_checks
+            or (scope.guards and scope.guards[0].sources & scope.needs_checks)
+        ):
+            is_plain, sources = False, sources & ledger.live
+            if (
+                not sources
+                or (scope is not None and scope.is_staging)
+                or sources & (exposure.bits | ledger.guarded)
+                or (first.checked < ledger.last_change and first.sources)
+                or (second.checked < ledger.last_change and second.sources)
+            ):
+                return general(self, other)
+        else:
+            is_plain = True
         try:
             output = on_scalar(a, b) if type(a) is float64 else forward(a, b)
         except Exception as error:
             _guard_failure(operator, (first, second), NO_PARAMS, error)
             raise
         first.is_donatable = second.is_donatable = False
-        active = (first.active | second.active) & state.allowed & live
-        bound = () if scope is None else scope.guards
+        active = (first.active | second.active) & state.allowed
+        inputs = first, second
+        if is_plain:
+            if sources:
+                return _recorded_plainly(
+                    operator, inputs, NO_PARAMS, output, sources, active, scope
+                )
+            return _folded(operator, inputs, output, scope)
+        bound, live = () if scope is None else scope.guards, ledger.live
         for guard in bound:
             sources |= guard.sources & live
-        shape, dtype, inputs = output.shape, output.dtype, (first, second)
+        shape, dtype = output.shape, output.dtype
         return _recorded(
-            operator, inputs, NO_PARAMS, output, shape, dtype, sources, active, scope, bound
+            operator, inputs, NO_PARAMS, output, shape, dtype, sources, active & live, scope, bound
         )
 
     return method

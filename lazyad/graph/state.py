@@ -31,6 +31,7 @@ class Scope:
         "keeps_effects",
         "level",
         "may_warn",
+        "needs_checks",
         "nodes_left",
         "obstacle",
         "packages",
@@ -48,6 +49,9 @@ class Scope:
         #: A transform lists them only for whoever will make them again: jit, vmap or a region.
         self.effects: list[Any] = []
         self.keeps_effects = is_staging or not prunes
+        #: The sources whose nodes may be replayed, or carry tangents. That is all of them, but for
+        #: the level of a reverse-mode transform that opened the scope: see record.py.
+        self.needs_checks = -1
         #: The calls that were staged while NumPy's warnings were errors.
         self.may_warn: list[Any] = []
         #: How many draws lazyad.random has made from generators that outlive them.

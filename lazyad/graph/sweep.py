@@ -4,7 +4,7 @@ It visits the nodes of one derivative level from the newest to the oldest, so a 
 complete when its rules run. It adds in place only into buffers that it owns.
 """
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from heapq import heappop, heappush
 from itertools import compress, zip_longest
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from multipledispatch import Dispatcher
-from numpy import ndarray
+from numpy import float64, ndarray
 
 from lazyad.errors import GradientMismatchError, MissingRuleError, located
 from lazyad.graph.arrays import conjugated, detached, has_nan, read_only, stand_in, type_name
@@ -30,7 +30,7 @@ from lazyad.graph.record import apply, capture, unpack
 from lazyad.graph.state import local, modes
 from lazyad.graph.transfers import moved
 
-_DENSE = frozenset({ndarray, np.float64, CachedNode})
+_DENSE = frozenset({ndarray, float64, np.float32, CachedNode})
 _ELEMENTWISE = frozenset({"elementwise", "python"})
 
 
@@ -81,7 +81,8 @@ class _Sweep:
         self.is_committed = False
         for root, seed in seeds.items():
             if root.active & level:
-                seed = conjugated(moved(seed, root.device) if devices_seen.any else seed)
+                if type(seed) is not float64 or devices_seen.any:
+                    seed = conjugated(moved(seed, root.device) if devices_seen.any else seed)
                 seed = wrap(capture(seed)) if on_nodes and _is_plain(seed) else seed
                 self.waiting[-root.serial] = root, seed, False
 
@@ -95,20 +96,42 @@ class _Sweep:
         level, on_nodes, waiting, results = self.level, self.on_nodes, self.waiting, self.results
         state, queue = local.state, sorted(waiting)
         inspects = state.debugs or devices_seen.any
-        is_direct = not (on_nodes or devices_seen.any)
+        is_direct = not (on_nodes or inspects)
         operands_of = operands_as_nodes if on_nodes else _cached
+        parts: Iterable[tuple[Node, Any]]
         while queue:
             node, grad, grad_owned = waiting.pop(heappop(queue))
-            operator, inputs = node.operator, node.inputs
+            operator = node.operator
             if operator is None or (operator is IDENTITY and node in stop_at):
                 results[node] = _finished(grad, grad_owned, on_nodes)
                 continue
             if keep is not None and keep(node) and type(grad) is not tuple:
                 results[node] = _finished(grad, False, on_nodes)
-            operands = None
-            if operator.own_rules and (rules := operator.rules):
-                parts = None
+            inputs = node.inputs
+            rules = operator.rules
+            parts = ()
+            if rules and operator.own_rules:
                 state.defers_nan_checks = is_plain and operator.family in _ELEMENTWISE
+                # Nearly all calls have one input or two, and caches that are at hand.
+                if is_direct and (y := node.output) is not None:
+                    if len(inputs) == 1:
+                        parent = inputs[0]
+                        if parent.active & level and (a := parent.output) is not None and rules[0]:
+                            if node.params is NO_PARAMS:
+                                parts = ((parent, rules[0](grad, y, a)),)
+                            else:
+                                parts = ((parent, rules[0](grad, y, a, **node.params)),)
+                    elif len(inputs) == 2 and node.params is NO_PARAMS:
+                        first, second = inputs
+                        if (a := first.output) is not None and (b := second.output) is not None:
+                            if second.active & level and (rule := rules[1]):
+                                part = grad if rule is passed_on else rule(grad, y, a, b)
+                                parts = ((second, part),)
+                            if first.active & level and (rule := rules[0]):
+                                part = grad if rule is passed_on else rule(grad, y, a, b)
+                                parts += ((first, part),)
+                if not parts:
+                    parts = _parts(node, level, grad, operands_of, None, inspects)
             else:
                 state.defers_nan_checks = False
                 if is_plain and (not operator.own_rules or operator.region_rule):
@@ -116,59 +139,66 @@ class _Sweep:
                     is_plain = False
                 wanted = [bool(parent.active & level) for parent in inputs]
                 output, *values = operands_of(node)
-                parts = input_gradients(node, wanted, grad, output, values)
-            # The first input comes last, since a write's rule reuses the incoming gradient for it.
-            count = position = len(inputs)
-            while position:
-                position -= 1
-                parent = inputs[position]
-                if not parent.active & level:
-                    continue
-                if parts is not None:
-                    part = parts[position]
-                elif (rule := rules[position]) is passed_on:
-                    part = grad
-                elif rule is None:
-                    continue
-                elif (
-                    is_direct
-                    and count < 3
-                    and node.params is NO_PARAMS
-                    and (y := node.output) is not None
-                    and (a := inputs[0].output) is not None
-                    and (b := inputs[count - 1].output) is not None
-                ):
-                    part = rule(grad, y, a, b) if count == 2 else rule(grad, y, a)
-                else:
-                    operands = operands or operands_of(node)
-                    part = rule(grad, *operands, **node.params)
-                is_dense = type(part) in _DENSE
-                if not is_dense:
-                    if part is None:
-                        continue
-                    is_dense = not isinstance(part, Structured)
-                if is_dense:
-                    if inspects:
-                        part = _on_the_way(part, node, position)
+                found = input_gradients(node, wanted, grad, output, values)
+                parts = _parts(node, level, grad, operands_of, found, inspects)
+            for parent, part in parts:
+                key = -parent.serial
+                if type(part) in _DENSE or not (part is None or isinstance(part, Structured)):
                     if part.shape != parent.shape or part.dtype is not parent.dtype:
                         part = fit(part, parent)
-                if (key := -parent.serial) not in waiting:
-                    heappush(queue, key)
-                    if is_dense or (part.is_public and not keep and part.is_taken_by(parent)):
+                    if key not in waiting:
+                        heappush(queue, key)
                         waiting[key] = parent, part, False
+                        continue
+                    _, total, owned = waiting[key]
+                    if type(total) not in _DENSE and isinstance(total, Structured):
+                        total, owned = total.add_to(None, parent, False, False), True
+                    if owned and type(total) is ndarray and not on_nodes:
+                        total += part
                     else:
-                        waiting[key] = parent, part.add_to(None, parent, False, grad_owned), True
+                        total = total + part
+                elif part is None:
                     continue
-                _, total, owned = waiting[key]
-                if not owned and type(total) not in _DENSE and isinstance(total, Structured):
-                    total, owned = total.add_to(None, parent, False, False), True
-                    waiting[key] = parent, total, owned
-                if not is_dense:
-                    waiting[key] = parent, part.add_to(total, parent, owned, grad_owned), True
-                elif owned and type(total) is ndarray and not on_nodes:
-                    total += part
+                elif key in waiting:
+                    _, total, owned = waiting[key]
+                    if not owned and isinstance(total, Structured):
+                        total, owned = total.add_to(None, parent, False, False), True
+                    total = part.add_to(total, parent, owned, grad_owned)
                 else:
-                    waiting[key] = parent, total + part, True
+                    heappush(queue, key)
+                    if part.is_public and not keep and part.is_taken_by(parent):
+                        waiting[key] = parent, part, False
+                        continue
+                    total = part.add_to(None, parent, False, grad_owned)
+                waiting[key] = parent, total, True
+
+
+def _parts(
+    node: Node,
+    level: int,
+    grad: Any,
+    operands_of: Callable[[Node], list[Any]],
+    found: Sequence[Any] | None,
+    inspects: bool,
+) -> Iterator[tuple[Node, Any]]:
+    """Yield each active input with its gradient, which is in `found` or comes from its rule."""
+    inputs, operands = node.inputs, None
+    # The first input comes last, since a write's rule reuses the incoming gradient for it.
+    for position in range(len(inputs) - 1, -1, -1):
+        if not inputs[position].active & level:
+            continue
+        if found is not None:
+            part = found[position]
+        elif (rule := node.operator.rules[position]) is passed_on:
+            part = grad
+        elif rule is None:
+            continue
+        else:
+            operands = operands or operands_of(node)
+            part = rule(grad, *operands, **node.params)
+        if inspects and not (part is None or isinstance(part, Structured)):
+            part = _on_the_way(part, node, position)
+        yield inputs[position], part
 
 
 def _cached(node: Node) -> list[Any]:
@@ -225,8 +255,8 @@ def _is_plain(value: Any) -> bool:
 def _finished(grad: Any, owned: bool, on_nodes: bool) -> Any:
     if grad.dtype.kind == "c":
         grad, owned = np.conjugate(grad), True
-    if owned and type(grad) is ndarray:
-        return grad
+    if type(grad) is ndarray:
+        return grad if owned else grad.copy("K")
     if isinstance(grad, ArrayNode):
         return grad if on_nodes else detached(grad.node.output)
     return np.array(grad)

@@ -18,7 +18,7 @@ from lazyad.frontend import alias
 from lazyad.frontend.promotion import owner_of
 from lazyad.graph.arrays import as_numeric, detached
 from lazyad.graph.devices import OnDevice, device_of
-from lazyad.graph.handles import ArrayNode, wrap
+from lazyad.graph.handles import ArrayNode, CachedNode, wrap
 from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.overlap import any_overlap
 from lazyad.graph.trees import Labels, children_of, container
@@ -26,6 +26,7 @@ from lazyad.ops.aliasing import ReadOnlyError, base_of, layout_of
 from lazyad.transforms.reachable import arrays_in_reach
 
 ARRAY_TYPES = frozenset({ndarray, np.memmap})
+PLAIN_FLOATS = np.dtype(np.float64), np.dtype(np.float32)
 _ALIASING = frozenset({"view", "getitem", "identity", "barrier", "transfer"})
 
 
@@ -50,8 +51,18 @@ class BorrowedArrays(list[tuple[Any, ArrayNode, Node]]):
             self.append((given, array, array.node))
         return array
 
+    def stand_for(self, given: Any, node: Node) -> Any:
+        """Return a new array that points at a leaf, and passes for the plain array `given`."""
+        array = CachedNode()
+        array.node, array.layout = node, None
+        alias(given, array)
+        self.append((given, array, node))
+        return array
+
     def lend(self, data: Any, within: tuple[int, ...] = ()) -> Any:
         """Let a function use and overwrite an argument's arrays at no cost to the caller."""
+        if type(data) is ndarray and data.dtype in PLAIN_FLOATS:
+            return self.stand_for(data, leaf(data))
         if (type(data) in ARRAY_TYPES and data.dtype.kind in "fiubc") or device_of(data):
             array = wrap(leaf(as_numeric(data, copy=False)))
         elif isinstance(data, ArrayNode):

@@ -96,6 +96,8 @@ def pushforward(tape: Tape) -> Callable[[Sequence[Any]], list[Any]]:
 
 
 class _ForwardTape(Tape):
+    is_reverse = False
+
     def __init__(self, fun: Function, primals: Any, tangents: Any, has_aux: bool) -> None:
         self._given = tuple(tangents)
         self._forward: ForwardLevel | None = None

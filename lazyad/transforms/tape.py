@@ -18,42 +18,39 @@ from lazyad.graph.cache import refresh_all
 from lazyad.graph.capturing import SHARED_BYTES
 from lazyad.graph.escapes import make_escapes_constant
 from lazyad.graph.gradients import zeros_for
-from lazyad.graph.handles import ArrayNode, as_gradient, is_scalar, require_inexact, wrap
+from lazyad.graph.handles import (
+    ArrayNode,
+    CachedNode,
+    as_gradient,
+    is_scalar,
+    require_inexact,
+    wrap,
+)
 from lazyad.graph.leaves import exposure
 from lazyad.graph.ledger import Source, ledger, tick
 from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.record import plain
 from lazyad.graph.state import Scope, local
 from lazyad.graph.sweep import differentiated, sweep
-from lazyad.graph.trees import flatten, tree_map, unflatten, unlabelled
+from lazyad.graph.trees import Outline, flatten, tree_map, unflatten, unlabelled
 from lazyad.ops.aliasing import node_of
 from lazyad.ops.labelled import labelled_rules
-from lazyad.transforms.borrowing import BorrowedArrays, as_value
+from lazyad.transforms.borrowing import PLAIN_FLOATS, BorrowedArrays, as_value
 from lazyad.transforms.forward import REGIONS
 
 # In elements per node. Working out a shape and a dtype takes longer than computing a small array.
 _WORTH_SKIPPING = 1000
-_PLAIN_FLOATS = np.dtype(np.float64), np.dtype(np.float32)
 
 
 @cache
-def _checked_positions(positions: Sequence[int], count: int) -> list[int]:
+def _checked_positions(positions: Sequence[int], count: int) -> tuple[list[int], list[int]]:
+    """Return the positions of the arguments that are differentiated, and those of the others."""
     if positions and not -count <= min(positions) <= max(positions) < count:
         raise TypeError(f"argnums is {positions}, but {count} positional arguments were given")
     found = [position % count for position in positions]
     if len(set(found)) < len(found):
         raise ValueError(f"argnums names an argument twice: {positions}")
-    return found
-
-
-def _input(primal: Any, level: Source) -> Any:
-    if type(primal) is ndarray and primal.dtype in _PLAIN_FLOATS:
-        # The function may reach the caller's array by name, and store its parameters there.
-        is_small = primal.nbytes < SHARED_BYTES and primal.flags.c_contiguous
-        return wrap(leaf(primal.copy() if is_small else primal, level, level.bit))
-    array = differentiated(primal if isinstance(primal, ArrayNode) else as_value(primal), level)
-    require_inexact(array.node.dtype, "an argument", "or leave it out of argnums")
-    return array
+    return found, sorted(set(range(count)).difference(found))
 
 
 def outside(item: Any) -> Any:
@@ -81,6 +78,9 @@ class Tape:
     #: Its scope, if no outer one was open.
     _scope: Scope | None = None
     inputs: list[Node]
+    output_outline: Outline = None
+    _value_outline: Outline = None
+    is_reverse = True
 
     def __init__(
         self,
@@ -90,23 +90,34 @@ class Tape:
         args: list[Any],
         kwargs: dict[str, Any],
     ) -> None:
-        positions = _checked_positions(argnums, len(args))
-        state, level, borrowings = local.state, Source(may_share=False), BorrowedArrays()
-        self.level, self._borrowed, self._started = level, borrowings, tick()
+        positions, others = _checked_positions(argnums, len(args))
+        state = local.state
+        self.level = level = Source(may_share=False)
+        self._borrowed = borrowings = BorrowedArrays()
+        self._started = tick()
+        self.inputs = []
         before = state.lazy, state.allowed, state.scope
         try:
-            state.lazy, state.allowed = False, state.allowed | level.bit
-            if state.scope is None:
-                self._scope = state.scope = Scope(prunes=True)
-                self._scope.recorded = []
-            primals, outline = flatten(tuple(map(args.__getitem__, positions)))
-            self.input_outline = unlabelled(outline)
-            arrays = self._inputs_for(primals, state.scope.recorded)
-            if len(args) > len(positions):
-                for k in set(range(len(args))).difference(positions):
-                    args[k] = borrowings.lend(args[k])
-            for k, arg in zip(positions, unflatten(outline, arrays)):
-                args[k] = arg
+            state.lazy = False
+            state.allowed |= level.bit
+            if (scope := state.scope) is None:
+                self._scope = state.scope = scope = Scope(prunes=True)
+                scope.recorded = []
+                scope.needs_checks = ~level.bit if self.is_reverse else -1
+            outlines = []
+            for k in positions:
+                if type(args[k]) is ndarray:
+                    args[k], outline = self._input(args[k]), None
+                else:
+                    primals, outline = flatten(args[k])
+                    args[k] = unflatten(outline, [*map(self._input, primals)])
+                    outline = unlabelled(outline)
+                outlines.append(outline)
+            self.input_outline: Outline = tuple, None, tuple(outlines)
+            if scope.recorded is not None:
+                scope.recorded += map(ref, self.inputs)
+            for k in others:
+                args[k] = borrowings.lend(args[k])
             for name, arg in kwargs.items():
                 kwargs[name] = borrowings.lend(arg)
             self._before_call()
@@ -114,30 +125,40 @@ class Tape:
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError("with has_aux=True the function must return a pair (value, aux)")
             self.result, self._aux = result if has_aux else (result, None)
-            self._leaves, self._value_outline = flatten(self.result)
-            self.output_outline = unlabelled(self._value_outline)
-            self.outputs = [*map(node_of, self._leaves)]
+            if type(result) is CachedNode:
+                self._leaves, self.outputs = [result], [result.node]
+            else:
+                self._leaves, self._value_outline = flatten(self.result)
+                self.output_outline = unlabelled(self._value_outline)
+                self.outputs = [*map(node_of, self._leaves)]
             if has_aux:
                 self._aux = tree_map(_settled, self._aux)
             borrowings.check_writes(fun, (args, kwargs))
             self._after_call()
         finally:
             state.lazy, state.allowed, state.scope = before
+            if self._scope is not None:
+                self._scope.needs_checks = -1
             level.close()
             borrowings.hand_back()
 
-    def _inputs_for(self, primals: Sequence[Any], recorded: list[Any] | None) -> list[Any]:
-        self.inputs, arrays = [], []
-        for primal in primals:
-            array, rules = _input(primal, self.level), labelled_rules[type(primal)]
-            if array.node.shape or array.node.device or type(primal) is ndarray:
-                alias(primal, array)
-            self._borrowed.add(primal, array)
-            arrays.append(array if rules is None else rules.relabelled(primal, array))
-            self.inputs.append(array.node)
-        if recorded is not None:
-            recorded += map(ref, self.inputs)
-        return arrays
+    def _input(self, primal: Any) -> Any:
+        """Make an input of the level, and return what the function is given for it."""
+        level = self.level
+        if type(primal) is ndarray and primal.dtype in PLAIN_FLOATS:
+            # The function may reach the caller's array by name, and store its parameters there.
+            is_small = primal.nbytes < SHARED_BYTES and primal.flags.c_contiguous
+            node = leaf(primal.copy() if is_small else primal, level, level.bit)
+            self.inputs.append(node)
+            return self._borrowed.stand_for(primal, node)
+        array = differentiated(primal if isinstance(primal, ArrayNode) else as_value(primal), level)
+        require_inexact(array.node.dtype, "an argument", "or leave it out of argnums")
+        if array.node.shape or array.node.device or type(primal) is ndarray:
+            alias(primal, array)
+        self._borrowed.add(primal, array)
+        self.inputs.append(array.node)
+        rules = labelled_rules[type(primal)]
+        return array if rules is None else rules.relabelled(primal, array)
 
     def _before_call(self) -> None:
         """For forward mode: the inputs are made, and the function is about to run."""
@@ -153,6 +174,8 @@ class Tape:
             make_escapes_constant(scope)
 
     def value(self) -> Any:
+        if self._value_outline is None and not self.outputs[0].sources & ledger.live:
+            return outside(self._leaves[0])
         found = [*map(outside, self._leaves)]
         self._borrowed.end(found, self._started)
         return unflatten(self._value_outline, found)
