@@ -8,7 +8,6 @@ import numpy as np
 
 from lazyad.dispatch.protocols import ORDINARY, SEQUENCES, store
 from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, PythonNumber, extends, is_scalar
-from lazyad.graph.operators import Operator
 from lazyad.graph.record import Binary, apply, binary_method
 from lazyad.graph.subgraphs import AS_NUMBER
 from lazyad.graph.variables import LeafNode
@@ -113,21 +112,26 @@ def _binary(ufunc: Any) -> tuple[Binary, Binary]:
     if ufunc not in _COMMONEST:
         return left, right
     on_scalar = _COMMONEST[ufunc]
+    reflected = binary_method(operator, on_scalar, right, True)
+    if ufunc is np.multiply:
+        return binary_method(operator, on_scalar, _or_square(operator, left), False), reflected
     quick = binary_method(operator, on_scalar, left, False)
-    return _or_square(operator, quick), binary_method(operator, on_scalar, right, True)
+    return _or_even_power(operator, quick) if ufunc is np.power else quick, reflected
 
 
-def _or_square(operator: Operator, method: Binary) -> Binary:
-    """Let an operator's pattern see `x * x` and `x ** 2`, where `x` may be a magnitude."""
+def _or_square(operator: Any, method: Binary) -> Binary:
+    """Let the pattern of a product see `x * x`, where `x` may be a magnitude."""
+    return lambda a, b: operator.pattern(operator, (a, b)) if a is b else method(a, b)
 
-    def product(a: Any, b: Any) -> Any:
-        return operator.pattern(operator, (a, b)) if a is b else method(a, b)  # type: ignore[misc]
+
+def _or_even_power(operator: Any, method: Binary) -> Binary:
+    """Let the pattern of a power see `x ** 2`, where `x` is a magnitude."""
 
     def power(a: Any, b: Any) -> Any:
         is_candidate = type(b) in (int, float) and is_magnitude(a.node)
-        return operator.pattern(operator, (a, b)) if is_candidate else method(a, b)  # type: ignore[misc]
+        return operator.pattern(operator, (a, b)) if is_candidate else method(a, b)
 
-    return {np.multiply: product, np.power: power}.get(operator.function, method)  # type: ignore[call-overload,no-any-return]
+    return power
 
 
 def _in_place(name: str, ufunc: Any) -> Binary:

@@ -56,7 +56,8 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     """Run a NumPy function that has a node among its arguments."""
     if placeholder_sources.bits and has_open_node((args, kwargs)):
         return _on_open_nodes(function, args, kwargs)
-    if (rules := rules_among(args)) or (kwargs and (rules := rules_among(kwargs.values()))):
+    values = (*args, *kwargs.values()) if kwargs else args
+    if not ORDINARY.issuperset(map(type, values)) and (rules := rules_among(values)):
         return rules.apply(function, tuple(args), dict(kwargs))
     if "out" in kwargs:
         rest = {key: value for key, value in kwargs.items() if key != "out"}

@@ -1,5 +1,6 @@
 """Letting a node pass for the array or the number that a plain call would have in its place."""
 
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -32,8 +33,8 @@ def plain_type(value: Any) -> type:
 def alias(array: Any, node: Any) -> None:
     """Let `node is array` hold, for as long as the node lives."""
     key = id(node)
-    reference = ref(node, lambda _: _originals.pop(key, None))
-    _originals[key] = reference, identity_of(array), node.node.output
+    original = array if type(array) is ndarray else identity_of(array)
+    _originals[key] = ref(node, partial(_originals.pop, key)), original, node.node.output
 
 
 def is_borrowed(array: Any) -> bool:

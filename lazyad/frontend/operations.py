@@ -43,6 +43,9 @@ Binary = Callable[[Any, Any], Any]
 _NODES = frozenset({CachedNode, View, LeafNode, Variable, Parameter})
 #: Their operators need no routing.
 _DIRECT = ORDINARY | _NODES | {str, type(None), *np.sctypeDict.values()} - {np.object_}
+_ARRAY_NODES = frozenset({CachedNode, View})
+_ARRAY_OPERANDS = _ARRAY_NODES | {float, int, ndarray, np.float64}
+_COMMONEST = frozenset({"Add", "Sub", "Mult", "Div", "Pow", "MatMult"})
 _CONTAINERS = frozenset({list, tuple, dict, str, range, set, frozenset})
 _STATIC_INDICES = frozenset({int, slice, str, type(None), type(...), np.intp})
 NODE_ATTRIBUTES |= {*dir(Variable), *dir(View)} - {*dir(ndarray)}
@@ -111,8 +114,22 @@ def _binary(syntax: str, name: str, reflected: str = "") -> Binary:
             return native(a, b)
         return general(a, b)
 
-    HELPERS[syntax] = operate
-    return stands_in_for(native)(operate)
+    # Calling a node's method is quicker than letting Python, or NumPy, find it.
+    on_left, on_right = (getattr(CachedNode, f"__{side}{name}__", None) for side in ("", "r"))
+
+    def calculate(a: Any, b: Any) -> Any:
+        kind = type(a)
+        if PROMOTED:
+            return general(a, b)
+        if kind in _ARRAY_NODES:
+            if type(b) in _ARRAY_OPERANDS:
+                return on_left(a, b)  # type: ignore[misc]
+        elif type(b) in _ARRAY_NODES and kind in _ARRAY_OPERANDS:
+            return on_right(b, a)  # type: ignore[misc]
+        return native(a, b) if kind in _DIRECT and type(b) in _DIRECT else general(a, b)
+
+    HELPERS[syntax] = calculate if syntax in _COMMONEST else operate
+    return stands_in_for(native)(HELPERS[syntax])
 
 
 def _in_place(syntax: str, name: str) -> None:
