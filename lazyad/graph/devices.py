@@ -1,6 +1,7 @@
 """Arrays that are not in the host's memory, as a graph holds them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from numpy import ndarray
@@ -20,6 +21,12 @@ class Device:
     """A place where arrays live. There is one instance for each, and None stands for the host."""
 
     name: str
+    #: DLPack's code for this kind of device, and its number.
+    dlpack_id: tuple[int, int]
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """Return a context in which the arithmetic of this device's own arrays works."""
+        return nullcontext()
 
     def dtype_of(self, array: Any) -> Any:
         raise NotImplementedError
@@ -103,6 +110,12 @@ def device_of(data: Any) -> Device | None:
         return data.device
     is_foreign = type(data) is not ndarray and hasattr(data, "__dlpack_device__")
     return find_device(data) if is_foreign else None
+
+
+def beside(data: Any) -> AbstractContextManager[Any]:
+    """Return a context in which to compute on a plain array, wherever that lives."""
+    device = device_of(data) if devices_seen.any else None
+    return device.selected() if device else nullcontext()
 
 
 def on_host(value: Any) -> Any:

@@ -3,11 +3,13 @@
 from typing import Any
 
 import numpy as np
-from numpy._core.umath import _extobj_contextvar
 
+from lazyad.graph.internals import errstate_variable
+
+_variable = errstate_variable()
 #: Returns an object that is replaced whenever the settings change; np.geterr is too slow to poll.
-current_settings = _extobj_contextvar.get
-set_settings, reset_settings = _extobj_contextvar.set, _extobj_contextvar.reset
+current_settings = _variable.get
+set_settings, reset_settings = _variable.set, _variable.reset
 with np.errstate(all="ignore"):
     #: The settings under which rules run: they may meet 0/0 in a branch that is then discarded.
     IGNORING = current_settings()

@@ -388,8 +388,8 @@ def _device_of(
             parent.sources & ledger.live and not (scope and scope.is_staging)
         )
         is_node = is_node and (parent.computed or not parent.sources & placeholder_sources.bits)
-        # So are the counter and the flags of a loop that is being recorded.
-        is_node = is_node and (parent.computed or parent.shape != ())
+        # So is all that a loop which is being recorded carries, and it may start on the host.
+        is_node = is_node and (parent.computed or (parent.shape != () and scope is None))
         is_elsewhere = parent.device is not device and (parent.device or is_node)
         if is_elsewhere and type(parent.output) is not float:
             other = parent.device.name if parent.device else "cpu"

@@ -1,15 +1,10 @@
 """Whether NumPy's warnings about invalid values, overflow and division by zero are exceptions."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
-
-def _current_filters() -> Any:
-    # From Python 3.14 on, a context may have filters of its own.
-    return getattr(warnings, "_get_filters", lambda: warnings.filters)()
-
+from lazyad.graph.internals import warning_filters
 
 _known: tuple[list[Any], bool] = ([], False)
 
@@ -18,8 +13,8 @@ def filters_may_raise() -> bool:
     """Tell whether some RuntimeWarning would be raised as an exception."""
     global _known
     filters, answer = _known
-    if _current_filters() != filters:
-        filters, answer = list(_current_filters()), False
+    if warning_filters() != filters:
+        filters, answer = list(warning_filters()), False
         for action, message, category, module, line in filters:
             if issubclass(RuntimeWarning, category):
                 answer = action == "error"

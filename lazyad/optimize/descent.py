@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lazyad.graph.devices import beside
 from lazyad.models import named_variables
 
 
@@ -24,8 +25,9 @@ class _Descent:
         """Move each Variable that has a gradient, and clear that."""
         for k, variable in enumerate(self.variables):
             if variable.grad is not None:
-                direction, self._states[k] = self._direction(variable.grad, self._states[k])
-                variable.value = variable.value - self.lr * direction
+                with beside(variable.grad):
+                    direction, self._states[k] = self._direction(variable.grad, self._states[k])
+                    variable.value = variable.value - self.lr * direction
                 variable.cleargrad()
 
 

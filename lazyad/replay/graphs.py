@@ -14,6 +14,7 @@ from lazyad.errors import GradientMismatchError, MissingRuleError, located
 from lazyad.extending import node_behind
 from lazyad.graph.arrays import AbstractNode, copied, detached, type_name
 from lazyad.graph.cache import cached_output, may_be_stale, refresh_all
+from lazyad.graph.devices import beside
 from lazyad.graph.gradients import zeros_for
 from lazyad.graph.handles import ArrayNode, as_constant, as_gradient, extends, grad_vars, wrap
 from lazyad.graph.leaves import exposure, notice_writes
@@ -127,7 +128,8 @@ def backward(
                 _keep_as_node(node, total if earlier is None else total + earlier)
                 continue
             if node.grad is not None:
-                total += node.grad
+                with beside(total):
+                    total += node.grad
             node.grad = total
             grad_vars.set(node, None)
 
