@@ -90,8 +90,6 @@ class Cuda(StandardDevice):
             return super().run(operator, *values, **params)
 
     def ufunc(self, ufunc: Any) -> Any:
-        if not isinstance(ufunc, np.ufunc):
-            return super().ufunc(ufunc)
         return partial(run_ufunc, self.xp, ufunc)
 
     def diagonal(self, array: Any, offset: int) -> Any:
