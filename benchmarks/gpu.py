@@ -6,17 +6,18 @@
 The rows, the timing and the checks are race.py's. Compiling and checking take far longer than the
 timing, so many processes do them side by side; while one process is timed, all the others wait.
 The targets are twice the best peer's speed on stacks of 100,000 matrices from 3x3 to 16x16, and the
-best peer's on the large workloads, both in geometric mean.
+same on the large workloads, both in geometric mean. A peer that is not installed is left out.
 """
 
 import argparse
+import importlib.util
 import os
 import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from itertools import cycle
-from multiprocessing import get_context
+from multiprocessing import TimeoutError, get_context
+from time import monotonic
 
 import batched_workloads
 import more_workloads
@@ -24,7 +25,7 @@ import workloads
 from race import Trial
 
 STACKS = [f"{op}_{n}" for n in (16, 8, 4, 3) for op in ("matmul", "solve", "cholesky")]
-TARGETS = {"stacks": (STACKS, 2), "large workloads": (list(workloads.WORKLOADS), 1)}
+TARGETS = {"stacks": (STACKS, 2), "large workloads": (list(workloads.WORKLOADS), 2)}
 TABLE = batched_workloads.WORKLOADS | workloads.WORKLOADS | more_workloads.WORKLOADS
 _trials: dict[str, Trial] = {}  # a worker's own
 
@@ -44,20 +45,37 @@ def check(name: str) -> None:
 def measure(names: list[str], libraries: list[str], options: argparse.Namespace) -> dict:
     """Return the seconds, or else the error, of each row and library."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the GPU is shared
+    begun = monotonic()
+
+    def outcome(call, share):
+        try:
+            return call.get(max(begun + share * options.seconds - monotonic(), 0))
+        except TimeoutError:
+            return TimeoutError("out of time")
+        except Exception as error:
+            return error
+
     with ExitStack() as stack:
         owners = {}
         for library in libraries:
-            pools = [ProcessPoolExecutor(1, get_context("spawn")) for _ in range(options.processes)]
+            pools = [get_context("spawn").Pool(1) for _ in range(options.processes)]
             rows = [name for name in names if library not in TABLE[name].skip]
             for name, pool in zip(rows, cycle(map(stack.enter_context, pools))):
                 owners[name, library] = pool
         settings = options.size, options.device
-        started = {row: pool.submit(start, *row, *settings) for row, pool in owners.items()}
-        errors = {row: error for row, call in started.items() if (error := call.exception())}
+        started = {row: pool.apply_async(start, (*row, *settings)) for row, pool in owners.items()}
+        errors = {row: error for row, call in started.items() if (error := outcome(call, 0.6))}
+        # A process that is still compiling would disturb the timing.
+        late = {owners[row] for row, error in errors.items() if isinstance(error, TimeoutError)}
+        for pool in late:
+            pool.terminate()
+        errors = {
+            row: TimeoutError("out of time") for row in owners if owners[row] in late
+        } | errors
         owners = {row: pool for row, pool in owners.items() if row not in errors}
-        found = {row: pool.submit(time, row[0]).result() for row, pool in owners.items()}
-        checked = {row: pool.submit(check, row[0]) for row, pool in owners.items()}
-        errors |= {row: error for row, call in checked.items() if (error := call.exception())}
+        found = {row: outcome(pool.apply_async(time, row[:1]), 1) for row, pool in owners.items()}
+        checked = {row: pool.apply_async(check, row[:1]) for row, pool in owners.items()}
+        errors |= {row: error for row, call in checked.items() if (error := outcome(call, 1))}
     return found | errors
 
 
@@ -87,11 +105,14 @@ def main() -> int:
     parser.add_argument(
         "--processes", type=int, default=os.cpu_count() // 3 + 1, help="for each library"
     )
+    parser.add_argument(
+        "--seconds", type=float, default=3600, help="rows that take longer are left"
+    )
     options = parser.parse_args()
     targets = {"chosen rows": (options.only.split(","), 0)} if options.only else TARGETS
     names, libraries = (
         [x for rows, _ in targets.values() for x in rows],
-        options.libraries.split(","),
+        [x for x in options.libraries.split(",") if importlib.util.find_spec(x.split("-")[0])],
     )
     if unknown := set(names) - set(TABLE):
         parser.error(f"there is no workload {', '.join(sorted(unknown))}")
