@@ -22,6 +22,7 @@ from lazyad.frontend.promotion import live
 from lazyad.frontend.rewriting import HELPERS
 from lazyad.frontend.session import session
 from lazyad.graph.handles import ArrayNode
+from lazyad.graph.state import local
 from lazyad.graph.trees import tree_map
 from lazyad.ops.joining import as_array, holds_node
 from lazyad.ops.python_numbers import python_number
@@ -45,13 +46,20 @@ def _parts(real: Any = 0.0, imag: Any = 0.0) -> tuple[Any, Any]:
     return real, imag
 
 
+def _stays_traced(x: Any) -> bool:
+    """In a loop's body, or in a solver's callback, a node has no value to make an int of."""
+    if not isinstance(x, ArrayNode):
+        return False
+    return session.interpreter is not None or (local.state.lazy and not x.node.computed)
+
+
 def _conversion(kind: type) -> None:
     @stands_in_for(kind)
     def convert(*args: Any, **kwargs: Any) -> Any:
         x = live(args[0]) if len(args) == 1 and not kwargs else None
         if isinstance(x, ArrayNode):
             # Elsewhere an int is likely to become a size, which has to be known.
-            is_known = kind in (int, bool) and session.interpreter is None
+            is_known = kind in (int, bool) and not _stays_traced(x)
             return kind(x) if is_known else python_number(_element(x, kind), kind)
         if kind is complex and holds_node([*args, *kwargs.values()]):
             real, imag = _parts(*args, **kwargs)
@@ -110,7 +118,7 @@ for _name, _function in MATH_STAND_INS.items():
 def _whole(original: Function, ufunc: Any) -> None:
     @stands_in_for(original)
     def rounded(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and isinstance(args[0], ArrayNode) and session.interpreter:
+        if len(args) == 1 and not kwargs and _stays_traced(args[0]):
             return routed(int)(ufunc(args[0]) if args[0].dtype.kind == "f" else args[0])
         return original(*map(exposed, args), **kwargs)
 
