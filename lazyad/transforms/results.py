@@ -22,6 +22,7 @@ from lazyad.graph.source_text import FunctionSource
 from lazyad.graph.trees import Outline, container, flatten
 from lazyad.ops.aliasing import View, node_of
 from lazyad.transforms.arguments import IMMUTABLE, is_data_array
+from lazyad.transforms.sparsity.matrices import is_traced_matrix, maker_of
 
 
 def _owner(array: Any) -> Any:
@@ -131,6 +132,8 @@ class Results:
             return f"{name(ndarray)}(*{name(form)}, {self._variable(owner)}, *{name(place)})"
         if isinstance(item, ArrayNode) or _is_numeric(item):
             return self._computed(item)
+        if is_traced_matrix(item):
+            return f"{name(maker_of(item))}({self._variable(item.data)})"
         if is_data_array(item):
             return f"{name(item.copy())}.copy()"
         if not isinstance(item, (*IMMUTABLE, generic)):
