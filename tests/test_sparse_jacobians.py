@@ -87,7 +87,7 @@ def stopped_early(x):
 
 def counted(x):
     r, k = x.copy(), 0
-    for _ in range(len(x) // 2):
+    while k < len(x) // 2:
         r[k] = r[k] * x[2 * k]
         k += 1
     return r
@@ -197,7 +197,9 @@ def stencil(u):
 @pytest.mark.parametrize(
     ("f", "tangents", "cotangents"),
     [
-        (lambda x: stencil(x.reshape(10, 10)), 7, 0),
+        (lambda x: stencil(x.reshape(10, 10)), 5, 0),
+        (lambda x: ndimage.laplace(x.reshape(4, 5, 5) ** 2), 7, 0),
+        (lambda x: ndimage.laplace(x.reshape(25, 4) ** 2, mode="wrap"), 8, 0),
         (lambda x: np.append(np.diff(x**2), np.sum(x**2)), 2, 1),
         (lambda x: np.sum(x.reshape(4, 25) ** 2, 1), 0, 1),
         (lambda x: np.sum(x[1:].reshape(3, 33) ** 2, 1) * x[0], 0, 3),
@@ -288,3 +290,19 @@ def test_a_full_pattern_that_cannot_fit_is_refused(monkeypatch):
 def test_a_union_with_no_room_is_everything():
     sets = ColumnSets(10, room=10, effort=np.inf)
     assert sets.along(FIRST + np.arange(10).reshape(2, 5), [1]).tolist() == [[EVERYTHING]] * 2
+
+
+def test_jit_hands_back_a_new_matrix_at_each_call():
+    for f in stencil, lambda u: u[1:] - u[:-1]:
+        compiled = la.jit(la.jacobian(f, sparse=True))
+        for u in (point(seed, (4, 5)) for seed in range(3)):
+            found = compiled(u)
+            assert type(found) is sparse.csr_array
+            np.testing.assert_allclose(found.toarray(), la.jacobian(f)(u).reshape(found.shape))
+            found.data[:], found.indices[:], found.indptr[:] = 0, 0, 0
+        assert compiled._lazyad_jit.replays == 2
+
+
+def test_jit_hands_back_a_matrix_from_outside_as_it_is():
+    with pytest.warns(la.UncompiledWarning, match="csr_array"):
+        assert la.jit(lambda x: (x + 1, MATRIX))(point())[1] is MATRIX

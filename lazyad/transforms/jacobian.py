@@ -6,7 +6,7 @@ entries can be other than zero, and one seed then serves many columns or rows: s
 
 import os
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from itertools import accumulate, pairwise
 from math import inf, prod
 from typing import Any
@@ -18,9 +18,10 @@ from lazyad.errors import LazyadError, UnsupportedError, located
 from lazyad.graph.arrays import stand_in
 from lazyad.graph.collector import with_young_collections
 from lazyad.graph.handles import ArrayNode, wrap
+from lazyad.graph.ledger import Source
 from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.record import call
-from lazyad.graph.state import restoring_modes
+from lazyad.graph.state import local, restoring_modes
 from lazyad.graph.trees import unflatten
 from lazyad.ops.indexing import ARRAY, SET_DISTINCT
 from lazyad.transforms.grad import as_positions
@@ -99,32 +100,41 @@ def _may_pull(tape: Tape) -> bool:
     return all(node.dtype.kind == "f" for node in tape.outputs)
 
 
-def _images(
-    linear: Function, ends: Sequence[Node], total: int, width: int, colours: Any = None
-) -> list[Any]:
-    """For each result of a linear map, stack the images of `total` seeds at the ends.
+def _images(linear: Function, ends: Sequence[Node], width: int, colours: Any = None) -> list[Any]:
+    """For each result of a linear map, stack the images of the seeds at its ends.
 
     A seed is 1 at the elements of one colour. By default each element has a colour of its own.
     """
-    batches, colours = [], np.arange(total) if colours is None else colours
+    batches, spans = [], _spans(ends)
+    total = _size(ends) if colours is None else int(colours.max()) + 1
     for first in range(0, max(total, 1), width):
-        numbers = np.arange(first, min(first + width, total))[:, None]
+        count = min(width, total - first)
         seeds = [
-            (numbers == colours[start:stop]).astype(end.dtype).reshape(len(numbers), *end.shape)
-            for end, (start, stop) in zip(ends, _spans(ends))
+            (
+                np.eye(count, stop - start, first - start, end.dtype)
+                if colours is None
+                else np.arange(first, first + count)[:, None] == colours[start:stop]
+            ).reshape(count, *end.shape)
+            for end, (start, stop) in zip(ends, spans)
         ]
-        batches.append(on_batches(linear, seeds, len(numbers)))
+        batches.append(on_batches(linear, seeds, count))
     return batches[0] if len(batches) == 1 else [np.concatenate(parts) for parts in zip(*batches)]
+
+
+def _on_masks(linear: Function, ends: Sequence[Node], unfolded: Source | None, masks: Any) -> Any:
+    """Compiled code reads a mask more quickly than the numbers that it would be folded into."""
+    ones = (wrap(leaf(end.dtype.type(1), unfolded)) for end in ends)
+    return linear([np.where(mask, one, 0) for mask, one in zip(masks, ones)])
 
 
 def _dense_blocks(tape: Tape) -> Blocks:
     """Return the block of each output and input, by whichever direction has the smaller basis."""
     inputs, outputs, width = tape.inputs, tape.outputs, _batch_width(tape)
     if _size(inputs) < _size(outputs) or not _may_pull(tape):
-        images = _images(pushforward(tape), inputs, _size(inputs), width)
+        images = _images(pushforward(tape), inputs, width)
         blocks = [[np.moveaxis(x[i:j], 0, -1) for i, j in _spans(inputs)] for x in images]
     else:
-        images = _images(tape.pull, outputs, _size(outputs), width)
+        images = _images(tape.pull, outputs, width)
         blocks = [[x[i:j] for x in images] for i, j in _spans(outputs)]
     return [
         [
@@ -137,13 +147,15 @@ def _dense_blocks(tape: Tape) -> Blocks:
 
 def _colouring(tape: Tape, owner: Any, effort: float, *, may_guard: bool) -> Colouring | None:
     """Colour the Jacobian. If the effort is limited, do so only where it saves time."""
-    basis, is_needed = min(_size(tape.inputs), _size(tape.outputs)), effort == inf
+    rows, columns = _size(tape.outputs), _size(tape.inputs)
+    basis, is_needed = min(rows, columns), effort == inf
     try:
         pattern = find_pattern(
             tape.inputs,
             tape.outputs,
             tape.level.bit,
             room=_memory() // _BYTES_PER_ENTRY,
+            most_entries=inf if is_needed else rows * columns / _LEAST_SAVING,
             effort=_LEAST_EFFORT + effort,
             may_guard=may_guard,
         )
@@ -159,14 +171,20 @@ def _colouring(tape: Tape, owner: Any, effort: float, *, may_guard: bool) -> Col
 
 def _compressed(tape: Tape, colouring: Colouring) -> Any:
     """Return the images of all the seeds as one vector, to which the colouring's places refer."""
-    width, parts = _batch_width(tape), []
-    for linear, ends, count, colours in [
-        (pushforward(tape), tape.inputs, colouring.tangents, colouring.of_columns),
-        (tape.pull, tape.outputs, colouring.cotangents, colouring.of_rows),
-    ]:
-        if count:
-            images = [x.reshape(count, -1) for x in _images(linear, ends, count, width, colours)]
-            parts.append((images[0] if len(images) == 1 else np.concatenate(images, 1)).ravel())
+    width, parts, scope = _batch_width(tape), [], local.state.scope
+    unfolded = Source(may_share=False) if scope and scope.is_staging else None
+    try:
+        for linear, ends, count, colours in [
+            (pushforward(tape), tape.inputs, colouring.tangents, colouring.of_columns),
+            (tape.pull, tape.outputs, colouring.cotangents, colouring.of_rows),
+        ]:
+            if count:
+                found = _images(partial(_on_masks, linear, ends, unfolded), ends, width, colours)
+                rows = [image.reshape(count, -1) for image in found]
+                parts.append((rows[0] if len(rows) == 1 else np.concatenate(rows, 1)).ravel())
+    finally:
+        if unfolded:
+            unfolded.close()
     return parts[0] if len(parts) == 1 else np.concatenate([*parts, np.zeros(0)])
 
 

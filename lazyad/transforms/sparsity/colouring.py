@@ -6,7 +6,8 @@ rows would give every column its own colour, so such rows are found backwards an
 or the other way round for a few full columns.
 """
 
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from lazyad.transforms.sparsity.patterns import Pattern
 
 #: The colour of a column or a row that no seed moves.
 UNSEEDED = -1
+_LARGEST_STENCIL = 7
 
 
 class Colouring(NamedTuple):
@@ -50,6 +52,40 @@ def _greedy(lines: Any, crossings: Any, count: int) -> Any:
     return np.array(colours, np.int32)
 
 
+def _on_grid(lines: Any, crossings: Any, count: int) -> Any:
+    """Colour a grid with as many colours as its stencil has points, or return None.
+
+    The greedy order needs 7 for the 5 points of a Laplacian. Here the colour is a linear function
+    of the coordinates, whose strides are guessed from one stencil, and it is checked on them all.
+    """
+    lengths = np.bincount(crossings)
+    if not 1 < (points := int(lengths.max(initial=0))) <= _LARGEST_STENCIL:
+        return None
+    whole = np.flatnonzero(lengths == points)
+    stencil = np.sort(lines[crossings == whole[len(whole) // 2]])
+    strides = [int(step) for step in stencil - stencil[points // 2] if step > 1]
+    if not 1 <= len(strides) <= 2:
+        return None
+
+    def colours(of: Any, slopes: Sequence[int]) -> Any:
+        return sum((slope * (of // stride) for slope, stride in zip(slopes, strides)), of) % points
+
+    for slopes in product(range(points), repeat=len(strides)):
+        if len(set(colours(stencil, slopes))) == points:
+            found = colours(np.arange(count), slopes).astype(np.int32)
+            is_valid = np.bincount(crossings.astype(np.intp) * points + found[lines]).max() == 1
+            return (
+                np.where(np.bincount(lines, minlength=count), found, UNSEEDED) if is_valid else None
+            )
+    return None
+
+
+def _colours(lines: Any, crossings: Any, count: int) -> Any:
+    """Colour the columns that cross some rows, or the other way round, given the entries."""
+    found = _on_grid(lines, crossings, count)
+    return _greedy(lines, crossings, count) if found is None else found
+
+
 def _longest_apart(lengths: Any) -> tuple[int, int]:
     """Choose the longest line that stays, if each longer one takes a seed of its own.
 
@@ -81,8 +117,8 @@ def coloured(pattern: Pattern, *, may_pull: bool) -> Colouring:
         is_pulled = (in_rows > longest_row)[rows]
     else:
         is_pulled = (in_columns <= longest_column)[columns]
-    of_columns = _greedy(columns[~is_pulled], rows[~is_pulled], width)
-    of_rows = _greedy(rows[is_pulled], columns[is_pulled], height)
+    of_columns = _colours(columns[~is_pulled], rows[~is_pulled], width)
+    of_rows = _colours(rows[is_pulled], columns[is_pulled], height)
     found = Colouring(pattern, of_columns, of_rows, None)
     pushed = of_columns.astype(np.int64)[columns] * height + rows
     pulled = found.tangents * height + of_rows.astype(np.int64)[rows] * width + columns

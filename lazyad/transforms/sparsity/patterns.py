@@ -235,12 +235,13 @@ def find_pattern(
     bit: int,
     *,
     room: int,
+    most_entries: float,
     effort: float,
     may_guard: bool,
 ) -> Pattern:
     """Return the pattern between all outputs and all inputs, at the derivative level `bit`.
 
-    Raise TooCostly if it has more than `room` entries, or if finding it takes more than `effort`.
+    Raise TooCostly if it has too many entries, or if finding it takes more than `effort`.
     """
     starts = np.cumsum([0, *(prod(node.shape) for node in inputs)]).tolist()
     interpreter = _Interpreter(starts[-1], room, effort, may_guard=may_guard)
@@ -260,7 +261,7 @@ def find_pattern(
     interpreter.run(((node, node, node.inputs, dead, False) for node, dead in lines), items)
     sets = np.concatenate([np.zeros(0, np.intp), *(items[y].filled().ravel() for y in outputs)])
     indptr = np.concatenate([[0], np.cumsum(interpreter.lengths(sets))])
-    if indptr[-1] > room:
+    if indptr[-1] > min(room, most_entries):
         raise TooCostly
     interpreter.spend(4 * indptr[-1])
     return Pattern(indptr, interpreter.members(sets), (len(sets), starts[-1]))
