@@ -108,6 +108,7 @@ def _replacement(original: Function, rule: Function, callbacks: Sequence[str]) -
         arguments = dict(signature.bind(*args, **kwargs).arguments)
         for name in open_ended:
             arguments |= arguments.pop(name, {})
+        arguments.pop("workers", None)  # neither a watched nor a recorded callback pickles
         for name in arguments.keys() & _DATA:
             arguments[name] = unlabelled(arguments[name])
         items = items_in(replaced(_opened, arguments))

@@ -281,7 +281,6 @@ def _quad(original: Function, arguments: Arguments) -> Any:
 def _quad_vec(original: Function, arguments: Arguments) -> Any:
     function = with_args(arguments["f"], as_tuple(arguments.pop("args", ())))
     is_full = arguments.pop("full_output", False)
-    arguments.pop("workers", None)  # a recorded integrand does not pickle
 
     def solve(given: Arguments) -> Any:
         value, error, report = original(**given | {"f": for_scipy(given["f"])}, full_output=True)
