@@ -173,6 +173,26 @@ def minimize(
     return FitResult.of(result, layout, None if options.get("constraints") else estimate)
 
 
+def _jacobian(flat: Function, args: Any, sparse: bool | None, options: dict[str, Any]) -> Function:
+    """Return the compiled Jacobian, in a form that SciPy's chosen solver takes."""
+    if sparse is None and (options.get("method") == "lm" or options.get("tr_solver") == "exact"):
+        sparse = False
+    elif sparse is None and options.get("jac_sparsity") is not None:
+        sparse = True
+    compiled = _compiled(flat, args, partial(jacobian, sparse=sparse))
+    kinds = []
+
+    def derivative(x: Any) -> Any:
+        """SciPy chooses its solver by the first one, and a branch may make another differ."""
+        found = compiled(x)
+        kinds[1:] = [type(found)]
+        if kinds[0] is kinds[-1]:
+            return found
+        return found.toarray() if kinds[0] is np.ndarray else kinds[0](found)
+
+    return derivative
+
+
 def least_squares(
     residuals: Function,
     params: Any,
@@ -180,6 +200,7 @@ def least_squares(
     bounds: Any = None,
     *,
     jac: Any = None,
+    sparse: bool | None = None,
     absolute_sigma: bool = False,
     progress: bool | None = None,
     **options: Any,
@@ -189,6 +210,7 @@ def least_squares(
     Return SciPy's result, with `x` nested as `params` are. It prints as a table, and has `stderr`,
     `covariance` and `cov`. Those take the residuals' variance from the fit, or with
     `absolute_sigma` take it to be 1. `jac` replaces the compiled Jacobian, in any of SciPy's forms.
+    The compiled one is a sparse matrix if `sparse`, and by default if it is large and mostly zero.
     Other keywords go to scipy.optimize.least_squares.
     """
     if any(map(is_dask_array, args := _as_data(args))):
@@ -200,7 +222,7 @@ def least_squares(
     flat = _around(_around(residuals, _joined), _on_vector, layout)
     limits = layout.bounds(bounds, are_pairs=False)
     if jac is None:
-        derivative = _compiled(flat, args, jacobian)
+        derivative = _jacobian(flat, args, sparse, options)
     else:
         derivative = (lambda x: jac(layout.nested(x), *args, **kwargs)) if callable(jac) else jac
     with _displayed(_compiled(flat, args), lambda r: r @ r / 2, progress) as counted:
