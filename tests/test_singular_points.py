@@ -208,3 +208,7 @@ def test_checks_are_recorded_without_values_and_raise_when_run():
     assert_allclose(subgraph.run(a, labels), body(a, labels))
     with pytest.raises(ValueError, match="out of range"):
         subgraph.run(a, -labels)
+
+
+def test_the_square_of_a_scaled_length_with_a_constant_side():
+    assert_allclose(la.grad(lambda k: (math.hypot(k, 1.0) * 0.7) ** 2)(0.3), 0.294)

@@ -29,7 +29,7 @@ _DEPTH = 3
 
 
 def squared_magnitude(x: Any) -> Any:
-    return np.real(x * np.conjugate(x)) if x.dtype.kind == "c" else x * x
+    return np.real(x * np.conjugate(x)) if np.iscomplexobj(x) else x * x
 
 
 def length(root: Any, square: Any, x: Any, count: Any) -> Any:
