@@ -34,6 +34,27 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     return a
 
 
+@implements(
+    np.unwrap,
+    samples=[
+        sample(arr(6), period=2.0),
+        sample(arr(4, 3), 1.5, 0, period=1.0),
+        *(sample(arr(9, domain="index"), period=period) for period in (2, 3)),
+    ],
+)
+def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Any:
+    axis, steps = normalize_axis_index(axis, p.ndim), diff(p, axis=axis)
+    dtype = np.result_type(steps, period)
+    half = period // 2 if dtype.kind in "iu" else period / 2
+    shortest = (steps + half) % period - half
+    # A step of just half a period keeps its direction.
+    shortest = np.where((shortest == -half) & (steps > 0) & (2 * half == period), half, shortest)
+    is_small = abs(steps) < (period / 2 if discont is None else discont)
+    shifts = np.cumsum(np.where(is_small, 0, shortest - steps), axis)
+    parts = p[along(axis, slice(1))], p[along(axis, slice(1, None))] + shifts
+    return np.concatenate([cast(part, dtype) for part in parts], axis)
+
+
 @implements(np.trapezoid, samples=[sample(arr(3, 4), arr(3), axis=0), sample(arr(5), dx=arr())])
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     if x is not None:

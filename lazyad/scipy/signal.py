@@ -9,7 +9,7 @@ from scipy import signal
 from lazyad.graph.operators import Operator
 from lazyad.graph.record import call, plain
 from lazyad.ops.arithmetic import cast
-from lazyad.ops.declare import arr, implements, primitive, sample, unsupported
+from lazyad.ops.declare import always, arr, implements, primitive, sample, unsupported
 from lazyad.ops.markers import checked
 from lazyad.scipy.cores import core, on_nodes, operand, resized, varies
 from lazyad.scipy.stencils import correlated, extended
@@ -71,7 +71,11 @@ def _filter_rule(wanted: Any, g: Any, y: Any, b: Any, a: Any, x: Any, state: Any
 
 
 FILTER: Operator = primitive(
-    recursive_filter, "numpy", lambda b, a, x, state: (x.shape, x.dtype), region_rule=_filter_rule
+    recursive_filter,
+    "numpy",
+    lambda b, a, x, state: (x.shape, x.dtype),
+    region_rule=_filter_rule,
+    can_raise=always,
 )
 
 
