@@ -306,3 +306,27 @@ def test_jit_hands_back_a_new_matrix_at_each_call():
 def test_jit_hands_back_a_matrix_from_outside_as_it_is():
     with pytest.warns(la.UncompiledWarning, match="csr_array"):
         assert la.jit(lambda x: (x + 1, MATRIX))(point())[1] is MATRIX
+
+
+@pytest.mark.parametrize(
+    ("largest", "options", "is_sparse"),
+    [
+        (1 << 24, {}, False),
+        (1 << 24, {"sparse": True}, True),
+        (1000, {}, True),
+        (1000, {"sparse": False}, False),
+        (1000, {"method": "lm"}, False),
+    ],
+)
+def test_least_squares_finds_the_pattern(monkeypatch, largest, options, is_sparse):
+    def misfit(p, i, j, y):
+        return p["a"][i] * p["b"][j] - y, p["a"] - a
+
+    monkeypatch.setattr(jacobians, "_LARGEST_DENSE", largest)
+    monkeypatch.setattr(jacobians, "_WORTH_COLOURING", 16)
+    a, b, i, j = point(1, 10), point(2, 30), np.arange(120) % 10, np.arange(120) // 4
+    start = {"a": np.ones(10), "b": np.ones(30)}
+    fit = la.optimize.least_squares(misfit, start, (i, j, a[i] * b[j]), **options)
+    assert sparse.issparse(fit.jac) == is_sparse
+    np.testing.assert_allclose(fit.x["b"], b, rtol=1e-6)
+    assert np.all(fit.stderr["b"] < 1e-6)
