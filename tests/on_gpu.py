@@ -10,6 +10,7 @@ cut short. The race's targets are in its table, and do not decide that.
 import argparse
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -22,8 +23,12 @@ ROOT = Path(__file__).parents[1]
 #: Where only a GPU can tell: streams, graphs, the closed libraries, and whole programs.
 FIRST = ["devices", "gpu_loops", "gpu_edges", "batched", "emulation", "gpu_ops.py::test_workloads"]
 FIRST = [f"tests/test_{name}" + ("" if "::" in name else ".py") for name in FIRST]
-#: These need packages that a bare machine lacks, and have no test for a GPU or only recipes.
-SKIPPED = ["dask", "labelled", "strict_device", "array_api"]
+#: Other modules have no test for a GPU, and may need packages that a bare machine lacks.
+ALL = [
+    path
+    for path in sorted((ROOT / "tests").glob("test_*.py"))
+    if re.search(r"def test_.*cupy", path.read_text())
+]
 
 
 def run(arguments, log, seconds):
@@ -71,17 +76,16 @@ def main():
     tests, table = options.out / "tests.txt", options.out / "benchmark.txt"
     tests.write_text("")
     table.write_text("")
-    pytest = ["-m", "pytest", "--quiet", "--tb=short", "-m", "gpu"]
+    pytest = ["-m", "pytest", "--verbose", "--tb=short", "-m", "gpu"]
     if importlib.util.find_spec("xdist"):
         pytest += ["--numprocesses", min(os.cpu_count(), 12)]
     first = run([*pytest, *FIRST], tests, until(0.35))
     run(["benchmarks/gpu.py", "--seconds", until(0.7)], table, until(0.8))
     others = [f"--deselect={path}" for path in FIRST]
-    others += [f"--ignore=tests/test_{name}.py" for name in SKIPPED]
-    rest = run([*pytest, *others], tests, until(1) - 5)
+    rest = run([*pytest, *others, *ALL], tests, until(1) - 5)
     report = tests.read_text()
     print(report[-6000:], table.read_text(), sep="\n")
-    return int(first != 0 or rest not in (0, None) or "\nFAILED " in report)
+    return int(first != 0 or rest not in (0, None) or bool(re.search("FAILED|ERROR", report)))
 
 
 if __name__ == "__main__":

@@ -104,6 +104,17 @@ def test_forking_while_another_thread_compiles(monkeypatch):
     assert os.waitpid(child, 0)[1] == 0
 
 
+def test_dropping_code_does_not_wait_for_a_thread_that_compiles():
+    held = [machine.Code("")]
+    with machine.compiling:
+        thread = threading.Thread(target=held.clear)
+        thread.start()
+        thread.join(30)
+        assert not thread.is_alive()
+    machine.Code("")
+    assert not machine._unused
+
+
 @pytest.fixture
 def capsules(monkeypatch):
     """Let a test replace what SciPy's Cython modules export."""

@@ -82,10 +82,19 @@ def object_code(text: str, machine: Any, context: Any, *, has_control_flow: bool
     return code
 
 
+_unused: list[tuple[Any, Any]] = []
+
+
 def _dispose(engine: Any, context: Any) -> None:
-    with compiling:
-        engine.close()
-        context.close()
+    """Free code now, or with the next. The collector calls this, perhaps under any other lock."""
+    _unused.append((engine, context))
+    if compiling.acquire(blocking=False):
+        try:
+            while _unused:
+                for part in _unused.pop():
+                    part.close()
+        finally:
+            compiling.release()
 
 
 class Code:
