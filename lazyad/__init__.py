@@ -29,6 +29,7 @@ from lazyad.graph.state import lazy, no_grad
 from lazyad.graph.variables import LeafNode, Parameter, Variable, as_variable, constant
 from lazyad.inspecting import draw, explain
 from lazyad.models import cleargrads, named_variables, to_device, uncat
+from lazyad.ops.control.budget import set_memory_budget
 from lazyad.placeholders import evaluate, placeholder
 from lazyad.replay.graphs import backward, differentiate, forward, value
 from lazyad.transforms.check_grads import check_grads
@@ -93,6 +94,7 @@ __all__ = [
     "placeholder",
     "random",
     "register",
+    "set_memory_budget",
     "stop_gradient",
     "to_device",
     "trace",

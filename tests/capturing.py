@@ -15,7 +15,7 @@ def written_out():
 
 @contextmanager
 def captured():
-    """Capture every loop that can be, however short. Give the regions, and what stood in the way."""
+    """Capture every loop that can be, however short. Give the regions and the obstacles."""
     regions, obstacles = [], []
     record, report = entries._region, entries._report
 

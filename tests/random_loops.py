@@ -38,7 +38,7 @@ def program(p, data):
     x, y = np.sin(p + data), np.linspace(-1, 1, 7)
     m, s, out = np.outer(data, p[:4]), State(np.cos(p)), [0.5]
 """
-RESULT = "a + 2 * b + 0.1 * k + x @ data + np.sum(y * data[::-1]) + np.sum(np.sin(m)) + s.z + s.v[3]"
+RESULT = "a + 2 * b + 0.1 * k + x @ data + sum(y * data[::-1]) + np.sin(m).sum() + s.z + s.v[3]"
 
 
 class Writer:
@@ -99,7 +99,12 @@ class Writer:
         count = f"{self.pick(*self.counters, 'k')} % 3 == {self.rng.randrange(3)}"
         second = f"{self.atom()} > {self.number()}3"
         return self.pick(
-            first, first, count, f"{first} and {second}", f"not ({first} or {count})", "-0.4 < a < 0.52"
+            first,
+            first,
+            count,
+            f"{first} and {second}",
+            f"not ({first} or {count})",
+            "-0.4 < a < 0.52",
         )
 
     def simple(self):

@@ -28,7 +28,9 @@ def check(seed, mode):
         assert not obstacles, message
         leaves_at_once = "break" in message or message.count(RESULT) > 1
         assert regions or mode is la.jit or leaves_at_once, message
-        np.testing.assert_allclose([value, unrolled[0]], program(p, data), 1e-9, 1e-9, err_msg=message)
+        np.testing.assert_allclose(
+            [value, unrolled[0]], program(p, data), 1e-9, 1e-9, err_msg=message
+        )
         np.testing.assert_allclose(grad, unrolled[1], 1e-7, 1e-8, err_msg=message)
 
 

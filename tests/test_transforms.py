@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from capturing import written_out
 from helpers import is_native, mix, numerical_gradient, versions
 from numpy.testing import assert_allclose
 
@@ -183,6 +184,7 @@ def test_forward_mode_keeps_its_levels_apart():
 
 
 @both_modes
+@written_out()
 def test_checkpoint_gives_the_same_gradient_in_a_tenth_of_the_memory(mode):
     def advance(u, rate):
         for _ in range(12):

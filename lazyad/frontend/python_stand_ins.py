@@ -21,7 +21,6 @@ from lazyad.frontend.promotion import all_live, live
 from lazyad.frontend.rewriting import HELPERS, helper
 from lazyad.frontend.session import session
 from lazyad.graph.handles import ArrayNode
-from lazyad.ops.joining import holds_node
 
 Function = Callable[..., Any]
 _NO_DEFAULT = object()
@@ -216,22 +215,12 @@ def _iter(values: Any, *sentinel: Any) -> Any:
     return iter(callback(values), *sentinel) if sentinel else iter(iterable(values))
 
 
-def _extreme(original: Function, beats: str) -> None:
+def _extreme(original: Function) -> None:
     @stands_in_for(original)
     def extreme(*args: Any, key: Any = None, **default: Any) -> Any:
         values = list(iterable(args[0])) if len(args) == 1 else list(map(live, args))
-        if (
-            key is None
-            and holds_node(values)
-            and (chosen := choose(HELPERS[beats], values)) is not None
-        ):
-            return chosen
         return original(values, key=_sort_key(key, values), **default)
 
 
-def choose(beats: Any, values: list[Any]) -> Any:
-    return None
-
-
-_extreme(min, "Lt")
-_extreme(max, "Gt")
+_extreme(min)
+_extreme(max)

@@ -87,8 +87,8 @@ class Text:
         is_private = self._prefix and name.startswith("__") and not name.endswith("__")
         return f"_{self._prefix}{name}" if is_private else name
 
-    def _declared(self, kind: type) -> Names:
-        statements = (node for node in _own_nodes(self.body) if type(node) is kind)
+    def _declared(self, kind: type[ast.Global | ast.Nonlocal]) -> Names:
+        statements = (node for node in _own_nodes(self.body) if isinstance(node, kind))
         return frozenset(name for statement in statements for name in statement.names)
 
     @cached_property
@@ -161,7 +161,7 @@ class Text:
     def rest_after(self, statement: ast.stmt) -> list[ast.stmt] | None:
         """List what runs from a statement to the end, if only `if` statements enclose it."""
 
-        def search(block: list[ast.stmt]) -> list[ast.stmt] | None:
+        def search(block: Sequence[ast.stmt]) -> list[ast.stmt] | None:
             for position, node in enumerate(block):
                 inner = [node] if node is statement else None
                 if isinstance(node, ast.If) and inner is None:

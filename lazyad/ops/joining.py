@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise, repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import generic, ndarray
@@ -81,7 +81,8 @@ def holds_node(data: Any) -> bool:
 class _Row(CachedNode):
     """An item of a list that a captured loop has filled. It has no node until that is needed."""
 
-    __slots__ = ()
+    if not TYPE_CHECKING:  # the slots are in the classes below, which may have a second base
+        __slots__ = ()
     whole: Any
     position: int
     own: Node | None
@@ -95,24 +96,24 @@ class _Row(CachedNode):
 
     @node.setter
     def node(self, node: Node) -> None:
-        self.own, self.position = node, -1  # type: ignore[misc]
+        self.own, self.position = node, -1
 
 
 #: By the type of Python number that it stands for, or None.
 ROW_CLASSES = {
     kind: type(
         "CachedNode",
-        (_Row, base)[: 1 + (kind is not None)],
+        (_Row,) if kind is None else (_Row, NUMBER_CLASSES[kind]),
         {"__slots__": ("whole", "position", "own")},
     )
-    for kind, base in {None: CachedNode, **NUMBER_CLASSES}.items()
+    for kind in (None, *NUMBER_CLASSES)
 }
 
 
 def rows_of(whole: Any, count: int, *, is_weak: bool) -> list[Any]:
     if not whole.node.sources:
         values = plain(whole)[:count]
-        return values.tolist() if is_weak else [row.copy() for row in values]  # type: ignore[no-any-return]
+        return values.tolist() if is_weak else [row.copy() for row in values]
     kind = ROW_CLASSES[type(whole.dtype.type(0).item()) if is_weak else None]
     rows = [kind() for _ in range(count)]
     for position, row in enumerate(rows):
@@ -121,7 +122,7 @@ def rows_of(whole: Any, count: int, *, is_weak: bool) -> list[Any]:
 
 
 def is_rows(items: Any) -> bool:
-    """Tell whether a sequence is all that `rows_of` gave, or a start of it, with nothing written."""
+    """Tell whether a sequence is what `rows_of` gave, or a start of it, with nothing written."""
     if not (isinstance(items, _SEQUENCES) and items and isinstance(items[0], _Row)):
         return False
     kind, whole = type(items[0]), items[0].whole

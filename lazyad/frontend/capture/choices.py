@@ -30,7 +30,8 @@ def is_undecided(value: Any) -> bool:
 def _chosen(beats: str, on_integers: Any, best: Any, other: Any) -> Any:
     wins, a, b = HELPERS[beats](other, best), leaf_of(other), leaf_of(best)
     is_numbers = is_undecided(wins) and a and b and not (a.is_array or b.is_array)
-    template = joined(a, b, is_exact=session.interpreter is None) if is_numbers else None  # type: ignore[arg-type]
+    is_exact = session.interpreter is None and not local.state.lazy
+    template = joined(a, b, is_exact=is_exact) if is_numbers else None  # type: ignore[arg-type]
     if not isinstance(template, Leaf):
         return other if wins else best
     options = [wrap(converted(template, x)) for x in (a, b)]

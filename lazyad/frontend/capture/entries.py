@@ -9,7 +9,8 @@ import ast
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import count
+from functools import partial
+from itertools import count, repeat
 from math import prod
 from types import FrameType
 from typing import Any, NamedTuple
@@ -172,6 +173,8 @@ def _explained(error: BaseException) -> str:
 
 
 def _report(site: Site, real: FrameType) -> None:
+    if site.obstacle is None:
+        return
     location = Location(real.f_code.co_filename, site.node.lineno, real.f_code.co_name)
     uncaptured.append(Uncaptured(tick(), location, str(site.obstacle)))
     for watch in session.watches:
@@ -179,7 +182,7 @@ def _report(site: Site, real: FrameType) -> None:
 
 
 def _region(
-    site: Site, interpreter: Interpreter, node: Any, steps: Steps | None, done: int, may_peel: bool
+    site: Site, node: Any, steps: Steps | None, done: int, may_peel: bool, interpreter: Interpreter
 ) -> None:
     loop = interpreter.loop_of(node, steps, done)
     body = loop.record(may_peel=may_peel)
@@ -194,11 +197,8 @@ def _region(
 
 def _is_worth_trying(site: Site, length: int) -> bool:
     site.visits += 1
-    if (
-        _is_recorded()
-        or site.step_cost is None
-        or (not site.visits & (site.visits - 1) and site.visits > 64)
-    ):
+    is_due = site.visits > 64 and site.visits.bit_count() == 1  # its arrays may have grown
+    if _is_recorded() or site.step_cost is None or is_due:
         return _may_capture()
     site.spent += site.step_cost * length
     return _pays(site, site.step_cost * length) and _may_capture()
@@ -209,10 +209,8 @@ def _stepped(site: Site, steps: Steps, plain: Iterator[Any]) -> Iterator[Any]:
     for done in range(min(MOST_PEELS + 1, steps.length)):
         real = sys._getframe(1)
         try:
-            may_peel = done < MOST_PEELS
-            outcome = _capture(
-                site, real, lambda i, d=done, p=may_peel: _region(site, i, site.node, steps, d, p)
-            )  # type: ignore[misc]
+            run = partial(_region, site, site.node, steps, done, done < MOST_PEELS)
+            outcome = _capture(site, real, run)
         except Peel:
             pass
         except _TooSmall:
@@ -277,16 +275,12 @@ def while_steps(site: Site) -> Iterator[None]:
             or (done > LEAST_STEPS and (tick() - started) * _CALL >= WORTH_COMPILING)
         )
         if is_long and (site.visits < site.next_attempt or not _may_capture()):
-            _report(site, sys._getframe(1)) if site.obstacle else None
+            _report(site, sys._getframe(1))
             break
         if is_long:
             try:
-                may_peel = peels < MOST_PEELS
-                outcome = _capture(
-                    site,
-                    sys._getframe(1),
-                    lambda i, p=may_peel: _region(site, i, site.node, None, 0, p),
-                )  # type: ignore[misc]
+                run = partial(_region, site, site.node, None, 0, peels < MOST_PEELS)
+                outcome = _capture(site, sys._getframe(1), run)
             except Peel:
                 peels += 1
             except (GiveUp, Exception) as error:
@@ -297,7 +291,7 @@ def while_steps(site: Site) -> Iterator[None]:
                 site.spent, session.outcome = WORTH_COMPILING, outcome
                 return
         yield None
-    yield from iter(int, 1)
+    yield from repeat(None)
 
 
 @helper
@@ -385,7 +379,7 @@ def is_listed(site: Site, values: Any) -> bool:
 
         def run(interpreter: Interpreter) -> Any:
             interpreter.frame, loop = interpreter.comprehension_frame(site.node, steps)
-            _region(site, interpreter, loop, steps, 0, False)
+            _region(site, loop, steps, 0, False, interpreter)
             return interpreter.frame.variables[".items"]
 
         if site.visits >= site.next_attempt:
@@ -396,6 +390,6 @@ def is_listed(site: Site, values: Any) -> bool:
                 pass
             except (GiveUp, Exception) as error:
                 _failed(site, error)
-        _report(site, sys._getframe(1)) if site.obstacle else None
+        _report(site, sys._getframe(1))
     session.passed = values if type(values) is Steps else iterable(values)
     return False

@@ -19,7 +19,7 @@ from lazyad.frontend.capture.journal import GiveUp, Journal, Place
 from lazyad.frontend.capture.lists import Tail
 from lazyad.frontend.capture.selections import Extent, Selection
 from lazyad.frontend.capture.steps import giving_steps, traced_range
-from lazyad.frontend.capture.values import Leaf, Lost, Maybe
+from lazyad.frontend.capture.values import Leaf, Lost, Maybe, leaf_of
 from lazyad.frontend.origins import Origin, origin_of, package_of
 from lazyad.frontend.promotion import live
 from lazyad.frontend.rewriting import HELPERS, operator_name
@@ -325,7 +325,20 @@ class Evaluator:
         return self.attribute(self.value(node.value), node.attr)
 
     def _Subscript(self, node: ast.Subscript) -> Any:
-        return self.item(self.value(node.value), self.value(node.slice))
+        return self.item(*self.subscripted(node))
+
+    def subscripted(self, node: ast.Subscript) -> tuple[Any, Any]:
+        """Return the owner and the index. `a[i][j]` is `a[i, j]`, which touches no whole row."""
+        if not isinstance(node.value, ast.Subscript):
+            return self.value(node.value), self.value(node.slice)
+        owner, first = self.subscripted(node.value)
+        is_array = type(owner) is ndarray or isinstance(owner, ArrayNode)
+        leading = _positions(first) if is_array else None
+        if not leading or len(leading) >= owner.ndim:
+            return self.item(owner, first), self.value(node.slice)
+        last = self.value(node.slice)
+        rest = _positions(last)
+        return (owner, (*leading, *rest)) if rest else (self.item(owner, first), last)
 
     def _Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.value(part) for part in (node.lower, node.upper, node.step)))
@@ -382,7 +395,7 @@ class Evaluator:
         return found
 
     def _Call(self, node: ast.Call) -> Any:
-        callee, args, kwargs = self.value(node.func), self._items(node.args), {}
+        callee, args, kwargs = self.value(node.func), self._items(node.args), dict[str, Any]()
         for keyword in node.keywords:
             given = self.value(keyword.value)
             kwargs.update(given if keyword.arg is None else {keyword.arg: given})
@@ -436,6 +449,13 @@ class Evaluator:
 
 
 @functools.lru_cache(maxsize=256)
+def _positions(index: Any) -> tuple[Any, ...] | None:
+    """Return an index as a tuple, if it holds only integers."""
+    items = index if type(index) is tuple else (index,)
+    leaves = map(leaf_of, items)
+    return items if all(x and not x.is_array and x.form.dtype.kind == "i" for x in leaves) else None
+
+
 def _as_loop(node: Any, code: types.CodeType) -> Text:
     items = ast.Name(".items", ast.Load())
     if isinstance(node, ast.DictComp):

@@ -70,7 +70,7 @@ def bound_arguments(
             return dict(zip(names, args))
         P = inspect.Parameter
         known = dict(zip(names[len(names) - len(defaults) :], defaults)) | dict(keyword_defaults)
-        groups = [
+        groups: list[tuple[Sequence[ast.arg | None], Any]] = [
             (given.posonlyargs, P.POSITIONAL_ONLY),
             (given.args, P.POSITIONAL_OR_KEYWORD),
             ([given.vararg], P.VAR_POSITIONAL),
@@ -81,7 +81,7 @@ def bound_arguments(
             P(a.arg, kind, default=known.get(a.arg, P.empty))
             for group, kind in groups
             for a in group
-            if a  # type: ignore[attr-defined]
+            if a
         ]
         bound = inspect.Signature(parameters).bind(*args, **kwargs)
         bound.apply_defaults()

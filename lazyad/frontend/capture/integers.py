@@ -33,7 +33,7 @@ def combined(a: Linear, b: Linear, factor: int) -> Linear:
 def linear(value: Any) -> Linear:
     node = value.node if isinstance(value, ArrayNode) else value
     if not isinstance(node, Node) or not (node.sources or node.inputs):
-        return combined({}, {None: int(getattr(node, "output", node))}, 1)
+        return combined({}, {None: int(node.output if isinstance(node, Node) else node)}, 1)
     meaning = _meaning(node)
     if meaning not in (np.positive, np.negative, np.add, np.subtract, np.multiply):
         return {node: 1}

@@ -48,6 +48,10 @@ def _raises(block: Block) -> bool:
     return bool(block) and isinstance(block[-1], ast.Raise) and not jumps_in(block)
 
 
+def _same(value: Any) -> Any:
+    return value
+
+
 def _returning(statements: Block) -> Block:
     return statements if always_leaves(statements) else [*statements, _RETURN_NONE]
 
@@ -148,7 +152,7 @@ class Interpreter(Evaluator):
                 self.value(target.value), self.frame.text.mangled(target.attr), value
             )
         elif isinstance(target, ast.Subscript):
-            self.store_item(self.value(target.value), self.value(target.slice), value)
+            self.store_item(*self.subscripted(target), value)
         else:
             self._unpack(target.elts, list(self.iterable(value)))  # type: ignore[attr-defined]
 
@@ -176,11 +180,11 @@ class Interpreter(Evaluator):
             if type(old) is Selection:
                 raise GiveUp("it writes to a slice whose length varies, under another name")
             return self._set(target.id, self.operate(name, old, self.value(node.value)))
-        owner = self.value(target.value)
         if isinstance(target, ast.Attribute):
+            owner = self.value(target.value)
             new = self.operate(name, self.attribute(owner, target.attr), self.value(node.value))
             return operations.set_attribute(owner, self.frame.text.mangled(target.attr), new)  # type: ignore[no-any-return]
-        index = self.value(target.slice)
+        owner, index = self.subscripted(target)
         old = self.item(owner, index)
         if not selections.varies(index):
             return self.store_item(owner, index, self.operate(name, old, self.value(node.value)))
@@ -279,7 +283,7 @@ class Interpreter(Evaluator):
         values = self.value(node.iter)
         steps = steps_of(values)
         if steps is None:
-            self._write_out(node, [lambda x=x: x for x in self.iterable(values)])  # type: ignore[misc]
+            self._write_out(node, [partial(_same, x) for x in self.iterable(values)])
         elif isinstance(steps.length, ArrayNode):
             self._as_region(node, steps, 0)
         else:
@@ -326,9 +330,9 @@ class Interpreter(Evaluator):
             return
         ended = (jump == RUNNING) | (jump == EXHAUSTED) if kinds - {ast.Continue} else True
         if isinstance(ended, ArrayNode):
-            sides = [lambda: None, partial(self.run_block, node.orelse)]
             if _raises(node.orelse):
                 return assume(ended ^ True)
+            sides = [partial(self.run_block, block) for block in ((), node.orelse)]
             regions.branch(self.journal, ended, sides, self._needed_after([node]))
         elif ended:
             self.run_block(node.orelse)

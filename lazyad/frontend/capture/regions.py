@@ -84,7 +84,7 @@ class _Run:
 
 
 def _list_use(place: Place, before: Sequence[Any], journal: Journal) -> _ListUse | None:
-    """Note a list that has changed its length or has a tail. A snapshot then finds its old sizes."""
+    """Note a list that has a new length or a tail. A snapshot then finds its old sizes."""
     now = place.get()
     tail, old = lists.tail_of(now), lists.tail_of(before)
     if tail is None and len(now) == len(before):
@@ -168,7 +168,9 @@ def branch(
         raise GiveUp("a list does not settle")
     places = runs[0].places | runs[1].places
     ends = [run.ends_of(places, journal) for run in runs]
-    templates = {key: joined(ends[0][key], ends[1][key], is_exact=is_outermost) for key in places}
+    # A solver's callback has no values, so there a guard is no alternative.
+    is_exact = is_outermost and not local.state.lazy
+    templates = {key: joined(ends[0][key], ends[1][key], is_exact=is_exact) for key in places}
     leaves = [
         [pair for key in places for pair in varying(templates[key], end[key])] for end in ends
     ]
@@ -280,10 +282,9 @@ class Loop:
                     place, built(self.templates[key], rest, journal, made), journal, is_own=True
                 )
             self.starts = dict(zip(slots, made, strict=True))
-            for slot, others in self.outside.items():
-                sharing.pair(self.starts[slot], others.values()) if slot in slots else None
-            for a, b in self.pairs:
-                sharing.pair(self.starts[a], [self.starts[b]]) if {a, b} <= slots.keys() else None
+            for slot, array in self.starts.items():
+                others = [self.starts[b] for a, b in self.pairs if a == slot and b in slots]
+                sharing.pair(array, [*self.outside.get(slot, {}).values(), *others])
             self.goes_on = as_node(strongly_typed(self.step(python_number(counter))))
             # An array is carried only while it is written to under a name that is not carried.
             kept = [
@@ -350,7 +351,7 @@ class Loop:
         return len(self.pairs) + sum(map(len, self.outside.values())) > count
 
     def _rotation(self, run: _Run) -> dict[Any, Any]:
-        """For the arrays that only swap names: the slot that each slot's array goes to in a step."""
+        """For the arrays that only swap names: the slot to which a step takes each slot's array."""
         firsts, owners = self._slots(self.firsts), {id(x): slot for slot, x in self.starts.items()}
         moves = {
             owners[id(end.memory)]: slot
@@ -386,10 +387,8 @@ class Loop:
                 break
         else:
             raise GiveUp("what it carries from step to step does not settle")
-        self.run, self.is_counted = (
-            run,
-            not (self.goes_on.sources or isinstance(self.count, ArrayNode)),
-        )
+        self.run = run
+        self.is_counted = not (self.goes_on.sources or isinstance(self.count, ArrayNode))
         self.moves = self._rotation(run) if self.is_counted or self.is_outermost else {}
         firsts = self._slots(self.firsts)
         rotating = {id(live(firsts[slot][1].memory)) for slot in self.moves}  # type: ignore[union-attr]
@@ -437,7 +436,7 @@ class Loop:
             sharing.pair(array, [ends[b] for a, b in pairs if a == slot and b in ends])
 
     def _returning(self, results: dict[Any, Any], slots: dict[Any, Any], taken: Any) -> list[Any]:
-        """Give each array that swaps names its last name. Return those to update, and their nodes."""
+        """Give each array that swaps names its last name. Return those to update, with nodes."""
         updates, lasts = [], dict(results)
         for slot in self.moves:
             cycle = [slot]

@@ -2,7 +2,7 @@
 
 A slice of fixed length is an array of positions. Any other has no shape, so it is held as a
 `Selection`: an array that is padded to the most that it can hold, with a mask along each axis whose
-length varies. Elementwise work is done on all of it, and reductions and stores leave the padding out.
+length varies. Elementwise work is done on all of it. Reductions and stores leave the padding out.
 """
 
 import functools
@@ -263,7 +263,7 @@ class Selection:
 
     def __getitem__(self, index: Any) -> Any:
         items = [x for x in spelled_out(np.index_exp[index], self.ndim) if x is not ...]
-        values, extents, rest = self.values, [], iter(self.extents)
+        values, extents, rest = self.values, list[Extent | None](), iter(self.extents)
         for item in items:
             extent, before = None if item is None else next(rest), (slice(None),) * len(extents)
             if extent is not None and not (type(item) is slice and item == slice(None)):

@@ -131,12 +131,15 @@ _COMBINERS: dict[int, tuple[Callable[..., Steps | None], int | None]] = {
 }
 
 
+def _indices(*shape: Any) -> Any:
+    axes: list[Any] = [steps_of(range(n)) for n in (shape[0] if type(shape[0]) is tuple else shape)]
+    return _product(*axes)
+
+
 def giving_steps(callee: Any) -> Callable[..., Any] | None:
     """Return a version of zip, enumerate and their kin that gives steps where it can."""
     if callee is np.ndindex:
-        return lambda *shape: _product(
-            *map(steps_of, map(range, shape[0] if type(shape[0]) is tuple else shape))
-        )  # type: ignore[arg-type]
+        return _indices
     if id(callee) not in _COMBINERS:
         return None
     combine, count = _COMBINERS[id(callee)]

@@ -122,7 +122,7 @@ def _parts_of(value: Any) -> tuple[Any, Sequence[Any]] | None:
     if value is None or callable(value) or value is UNBOUND:
         return None
     found = children_of(value)
-    kind = type(value)
+    kind: Any = type(value)
     is_plain_object = kind.__new__ is object.__new__ and not hasattr(kind, "__slots__")
     if found is None and is_plain_object and not kind.__module__.startswith(("lazyad", "scipy")):
         attributes = getattr(value, "__dict__", {})
@@ -173,7 +173,7 @@ def _joined_leaves(a: Leaf, b: Leaf, is_exact: bool) -> Snapshot:
             fits = _is_number(x) and x.is_weak and dtype.type(x.value).item() == x.value
             widens = x.form.dtype.kind in "biu" and dtype in (np.int64, np.float64)
             is_alike = (x.form.dtype.kind in "fc") == (dtype.kind in "fc")
-            is_widened = fits or widens or (x.form.dtype, dtype) == (np.float64, np.complex128)
+            is_widened = fits or widens or (x.form.dtype.char, dtype.char) == ("d", "D")
             if x.is_array or not is_widened or (is_exact and not (is_alike and fits)):
                 return mismatch
     form = Form(a.form.shape, dtype, a.form.device or b.form.device)
