@@ -30,7 +30,7 @@ def leapfrog(x, steps):
 
 
 def implicit(x, steps):
-    matrix, u = np.eye(9) + 0.01 * x[0] * DATA ** 2, np.full(9, x[1])
+    matrix, u = np.eye(9) + 0.01 * x[0] * DATA**2, np.full(9, x[1])
     for _ in range(steps):
         u = np.linalg.solve(matrix, u + 0.01 * np.sin(u))
     return np.sum(u)

@@ -126,6 +126,13 @@ def demote(keys: list[int]) -> bool:
     return loses_gradient
 
 
+def undo_promotion(keys: list[int]) -> None:
+    """Give these arrays the values that they had before."""
+    for key in keys:
+        if (promotion := PROMOTED.pop(key, None)) and (array := promotion.array()) is not None:
+            array[...] = promotion.before
+
+
 def refuse_stale_reads(result: Any) -> None:
     """Raise if a result has been computed from a promoted array itself, and not from its node."""
     for value in flatten(result)[0]:

@@ -26,7 +26,7 @@ from lazyad.frontend.capture.regions import Peel
 from lazyad.frontend.capture.steps import Steps, giving_steps, steps_of
 from lazyad.frontend.capture.values import Lost, Maybe
 from lazyad.frontend.operations import exposed, iterable
-from lazyad.frontend.promotion import demote
+from lazyad.frontend.promotion import undo_promotion
 from lazyad.frontend.rewriting import helper
 from lazyad.frontend.session import session
 from lazyad.frontend.sites import BREAKING, EXHAUSTED, RETURNING, RUNNING, Site, jumps_in
@@ -126,7 +126,7 @@ def _capture(site: Site, real: FrameType, run: Callable[[Interpreter], Any]) -> 
                 raise GiveUp("it draws random numbers")
     except BaseException:
         del scope.effects[effects:]
-        demote(session.promoted[promoted:])
+        undo_promotion(session.promoted[promoted:])
         raise
     finally:
         session.interpreter = None

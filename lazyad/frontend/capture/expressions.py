@@ -448,7 +448,6 @@ class Evaluator:
     _GeneratorExp = _DictComp = _ListComp
 
 
-@functools.lru_cache(maxsize=256)
 def _positions(index: Any) -> tuple[Any, ...] | None:
     """Return an index as a tuple, if it holds only integers."""
     items = index if type(index) is tuple else (index,)
@@ -456,6 +455,7 @@ def _positions(index: Any) -> tuple[Any, ...] | None:
     return items if all(x and not x.is_array and x.form.dtype.kind == "i" for x in leaves) else None
 
 
+@functools.lru_cache(maxsize=256)
 def _as_loop(node: Any, code: types.CodeType) -> Text:
     items = ast.Name(".items", ast.Load())
     if isinstance(node, ast.DictComp):

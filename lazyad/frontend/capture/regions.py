@@ -107,7 +107,7 @@ def _finish(
     for key, (place, before) in changes.before.items():
         if not is_needed(place):
             run.dead.append(place)
-        elif key in known or (key in changes.written and live(place.get()) is not live(before)):
+        elif key in known or (key in changes.written and not sharing.is_same(place.get(), before)):
             if isinstance(place.holder, list) and (use := _list_use(place, before, journal)):
                 run.lists[key] = use
             run.places[key], run.ends[key] = place, snapshot_of(place, journal, changes)

@@ -58,6 +58,13 @@ def memory_of(array: Any) -> Any:
     return owner_of(array) if isinstance(array, ndarray) else aliasing.base_of(array)
 
 
+def is_same(a: Any, b: Any) -> bool:
+    """Tell whether two values are one object, or a plain array and the node in its place."""
+    owners = (live(owner_of(x)) for x in (a, b) if isinstance(x, ndarray))
+    is_gone = any(isinstance(owner, ArrayNode) and is_lost(owner.node) for owner in owners)
+    return a is b or (not is_gone and live(a) is live(b))
+
+
 def partners_of(array: Any) -> list[Any]:
     _, known = _partners.get(id(array), (None, {}))
     return [partner for reference, _ in known.values() if (partner := reference()) is not None]

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import reduce
 from math import inf, prod
 from typing import Any
 
@@ -84,13 +85,7 @@ def _shortest(parts: list[Steps], is_strict: bool) -> Any:
     lengths = [part.length for part in parts]
     if all(type(length) is int for length in lengths):
         return None if is_strict and len(set(lengths)) > 1 else min(lengths)
-    return (
-        None
-        if is_strict
-        else simplified(np.min(np.stack(lengths)))
-        if len(lengths) > 2
-        else simplified(np.minimum(lengths[0], lengths[-1]))
-    )
+    return None if is_strict else simplified(reduce(np.minimum, lengths))
 
 
 def _zipped(*parts: Steps, strict: bool = False) -> Steps | None:
