@@ -80,11 +80,12 @@ def fit(grad: Any, target: Node) -> Any:
     elif grad.shape != shape:
         axes, stack = _broadcast_axes(grad.shape, shape)
         if stack and type(grad) is ndarray and grad.flags.c_contiguous:
-            ones = np.ones(stack[1], grad.dtype)
+            ones = np.empty(stack[1], grad.dtype)
+            ones.fill(1)
             grad = ones @ grad.reshape(stack) if stack[2] > 1 else grad.reshape(stack[:2]) @ ones
         else:
             grad = _add_up(grad, axes)
         grad = grad if grad.shape == shape else grad.reshape(shape)
-    if grad.dtype != target.dtype:
+    if grad.dtype is not target.dtype and grad.dtype != target.dtype:
         grad = (grad if target.dtype.kind == "c" else grad.real).astype(target.dtype)
     return grad

@@ -23,7 +23,7 @@ from lazyad.graph.errstate import IGNORING, current_settings, set_settings
 from lazyad.graph.gradients import Structured, fit, passed_on, zeros_for
 from lazyad.graph.handles import ArrayNode, CachedNode, as_constant, as_gradient, as_operand, wrap
 from lazyad.graph.ledger import Source
-from lazyad.graph.nodes import NO_PARAMS, Node, ancestors, leaf, outline_of
+from lazyad.graph.nodes import Node, ancestors, leaf, outline_of
 from lazyad.graph.operators import Broadcasted, Method, Operator
 from lazyad.graph.pruning import operands_read
 from lazyad.graph.record import apply, capture, unpack
@@ -99,39 +99,53 @@ class _Sweep:
         is_direct = not (on_nodes or inspects)
         operands_of = operands_as_nodes if on_nodes else _cached
         parts: Iterable[tuple[Node, Any]]
-        while queue:
-            node, grad, grad_owned = waiting.pop(heappop(queue))
+        node: Any = None
+        while node is not None or queue:
+            if node is None:
+                node, grad, grad_owned = waiting.pop(heappop(queue))
             operator = node.operator
             if operator is None or (operator is IDENTITY and node in stop_at):
                 results[node] = _finished(grad, grad_owned, on_nodes)
+                node = None
                 continue
             if keep is not None and keep(node) and type(grad) is not tuple:
                 results[node] = _finished(grad, False, on_nodes)
             inputs = node.inputs
             rules = operator.rules
-            parts = ()
             if rules and operator.own_rules:
                 state.defers_nan_checks = is_plain and operator.family in _ELEMENTWISE
                 # Nearly all calls have one input or two, and caches that are at hand.
-                if is_direct and (y := node.output) is not None:
-                    if len(inputs) == 1:
-                        parent = inputs[0]
-                        if parent.active & level and (a := parent.output) is not None and rules[0]:
-                            if node.params is NO_PARAMS:
-                                parts = ((parent, rules[0](grad, y, a)),)
-                            else:
-                                parts = ((parent, rules[0](grad, y, a, **node.params)),)
-                    elif len(inputs) == 2 and node.params is NO_PARAMS:
-                        first, second = inputs
-                        if (a := first.output) is not None and (b := second.output) is not None:
-                            if second.active & level and (rule := rules[1]):
-                                part = grad if rule is passed_on else rule(grad, y, a, b)
-                                parts = ((second, part),)
-                            if first.active & level and (rule := rules[0]):
-                                part = grad if rule is passed_on else rule(grad, y, a, b)
-                                parts += ((first, part),)
-                if not parts:
+                parent = other = None
+                y = node.output
+                a = inputs[0].output
+                if y is None or a is None or not is_direct:
+                    pass
+                elif len(inputs) == 1:
+                    if (rule := rules[0]) and inputs[0].active & level:
+                        parent, params = inputs[0], node.params
+                        part = rule(grad, y, a, **params) if params else rule(grad, y, a)
+                elif len(inputs) == 2 and not node.params and (b := inputs[1].output) is not None:
+                    first, second = inputs
+                    if second.active & level and (rule := rules[1]):
+                        parent = second
+                        part = grad if rule is passed_on else rule(grad, y, a, b)
+                    if first.active & level and (rule := rules[0]):
+                        other = parent and (parent, part)
+                        parent = first
+                        part = grad if rule is passed_on else rule(grad, y, a, b)
+                if parent is None:
                     parts = _parts(node, level, grad, operands_of, None, inspects)
+                elif other:
+                    parts = other, (parent, part)
+                elif type(part) in _DENSE and (not queue or -parent.serial < queue[0]):
+                    # It is newer than all that wait, so nothing more can reach it.
+                    is_fit = part.shape == parent.shape and part.dtype is parent.dtype
+                    grad = part if is_fit else fit(part, parent)
+                    node = parent
+                    grad_owned = False
+                    continue
+                else:
+                    parts = ((parent, part),)
             else:
                 state.defers_nan_checks = False
                 if is_plain and (not operator.own_rules or operator.region_rule):
@@ -141,6 +155,7 @@ class _Sweep:
                 output, *values = operands_of(node)
                 found = input_gradients(node, wanted, grad, output, values)
                 parts = _parts(node, level, grad, operands_of, found, inspects)
+            node = None
             for parent, part in parts:
                 key = -parent.serial
                 if type(part) in _DENSE or not (part is None or isinstance(part, Structured)):
