@@ -14,6 +14,7 @@ import random
 import sys
 import threading
 import time
+import tracemalloc
 import types
 import weakref
 
@@ -27,6 +28,7 @@ from helpers import is_compiled
 from numpy.testing import assert_allclose
 
 import lazyad as la
+from lazyad.frontend.contents import unchanged_test
 
 X = np.array([0.5, 1.0, 2.0])
 SCALE, REAL = 2.0, float | np.float32
@@ -353,3 +355,15 @@ def test_a_store_of_the_same_value_is_not_lost():
     with pytest.warns(la.UncompiledWarning):
         reset(1.0)
     assert config.k == 2
+
+
+def test_a_large_watched_array_is_kept_once():
+    unchanged_test(np.ones(20_000))  # loads the compiler
+    data = np.ones(500_000)
+    tracemalloc.start()
+    is_unchanged = unchanged_test(data)
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 1.5 * data.nbytes and is_unchanged(data)
+    data[-1] = 2
+    assert not is_unchanged(data)

@@ -147,10 +147,12 @@ def _native_test(array: Any) -> Callable[[Any], bool]:
     def words_of(now: Any) -> Any:
         return np.asarray(now).ravel("K").view(word)
 
-    node, scope = leaf(words_of(array), Source(may_share=True)), Scope(is_staging=True)
+    # The snapshot is an input of the plan: as a constant, it would be kept twice.
+    snapshot, scope = words_of(array).copy(), Scope(is_staging=True)
+    nodes = [leaf(words, Source(may_share=True)) for words in (words_of(array), snapshot)]
     with modes(scope=scope, lazy=False):
-        read(wrap(node))
-    plan = compile_plan([node], [], ancestors(scope.guards))
+        read(np.any(wrap(nodes[0]) != wrap(nodes[1])))
+    plan = compile_plan(nodes, [], ancestors(scope.guards))
     return lambda now: (
-        (now.shape, now.strides, now.dtype) == outline and plan(words_of(now)) is not None
+        (now.shape, now.strides, now.dtype) == outline and plan(words_of(now), snapshot) is not None
     )
