@@ -131,3 +131,30 @@ def test_a_call_made_for_its_exception_is_replayed():
     a.value = -np.eye(2)
     with pytest.raises(np.linalg.LinAlgError):
         y.forward()
+
+
+def test_a_leaf_takes_over_an_array_without_a_copy():
+    w = la.Variable(X)
+    y = np.sum(np.sin(w))
+    heat_up(y, w)
+    held, new, replays = w.value, 2 * X, y.node.replay.replays
+    w.assign(new, copy=False)
+    held += 1
+    assert w.node.output is new
+    with pytest.raises(ValueError, match="read-only"):
+        new[0] = 0
+    assert_allclose(y.forward(), np.sum(np.sin(2 * X)))
+    y.backward()
+    assert_allclose(w.grad, np.cos(2 * X))
+    assert y.node.replay.replays > replays
+    w.value[0] = 0
+    assert_allclose(y.forward(), np.sum(np.sin(2 * X[1:])))
+    assert new[0] == 2 * X[0]
+
+
+@pytest.mark.parametrize("given", [np.arange(60.0)[:30], np.arange(30), np.arange(60.0)[::2]])
+def test_a_leaf_copies_what_it_cannot_take_over(given):
+    w = la.Variable(X)
+    w.assign(given, copy=False)
+    assert given.flags.writeable and not np.shares_memory(w.node.output, given)
+    assert_allclose(w.value, given)

@@ -64,8 +64,12 @@ class LeafNode(ArrayNode):
         self.node, self.layout, new.handle = new, None, ref(self)
         self.grad = grad
 
-    def assign(self, data: Any) -> None:
-        """Replace the value with a copy of `data`, in the leaf's own dtype and layout."""
+    def assign(self, data: Any, *, copy: bool = True) -> None:
+        """Replace the value with a copy of `data`, in the leaf's own dtype and layout.
+
+        Without `copy`, the leaf takes over an array that has those and owns its memory, and makes
+        it read-only. Do not write to it through a view that was taken earlier.
+        """
         node = self.node
         if not node.computed:
             return self._fill(data)
@@ -94,6 +98,9 @@ class LeafNode(ArrayNode):
         elif type(new) is OnDevice:
             raise not_on_host(new.device)
         elif new.strides == node.output.strides and new.dtype is node.dtype:
+            if not copy and new is data and new.flags.owndata:
+                new.flags.writeable = False
+                return leaves.assign(node, new)
             snapshot = new.copy("K")
         else:
             snapshot = empty_like(node.output)
