@@ -21,7 +21,7 @@ from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import Source
 from lazyad.graph.nodes import Node, ancestors, leaf
 from lazyad.graph.record import call
-from lazyad.graph.state import local, restoring_modes
+from lazyad.graph.state import local, modes, restoring_modes
 from lazyad.graph.trees import unflatten
 from lazyad.ops.indexing import ARRAY, SET_DISTINCT
 from lazyad.transforms.grad import as_positions
@@ -30,7 +30,7 @@ from lazyad.transforms.sparsity.colouring import Colouring, coloured, fewest_see
 from lazyad.transforms.sparsity.matrices import as_matrix, is_compressed
 from lazyad.transforms.sparsity.patterns import find_pattern
 from lazyad.transforms.sparsity.sets import TooCostly
-from lazyad.transforms.tape import Tape
+from lazyad.transforms.tape import Tape, _is_large
 from lazyad.transforms.transformed import transform
 from lazyad.transforms.vmap import on_batches
 
@@ -256,7 +256,10 @@ def jacobian(
     @restoring_modes
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         tape = Tape(fun, positions, has_aux, list(args), kwargs)
-        blocks = _blocks(tape, derivatives, sparse)
+        # In a trace, the plan will compute the tangents, and NumPy need not.
+        scope = local.state.scope
+        with modes(lazy=bool(scope and scope.is_staging) and _is_large(tape.outputs)):
+            blocks = _blocks(tape, derivatives, sparse)
         rows = [unflatten(tape.input_outline, row) for row in blocks]
         found = unflatten(tape.output_outline, [row if several else row[0] for row in rows])
         tape.keep([[x.data if is_compressed(x) else x for x in row] for row in blocks])
