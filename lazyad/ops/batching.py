@@ -16,7 +16,7 @@ from lazyad.graph.operators import Broadcasted
 from lazyad.graph.record import apply, unpack
 from lazyad.graph.rewriting import again
 from lazyad.graph.state import local, modes
-from lazyad.graph.subgraphs import Subgraph, emit
+from lazyad.graph.subgraphs import AS_NUMBER, Subgraph, emit
 from lazyad.ops.arithmetic import cast
 from lazyad.ops.indexing import ARRAY, block_position
 from lazyad.ops.markers import checked
@@ -63,6 +63,10 @@ def _redo(call: Call, arrays: Sequence[Any], **changes: Any) -> Any:
 def _as_python_would(call: Call, arrays: Sequence[Any]) -> Any:
     """Python's own arithmetic raises where NumPy's gives inf or NaN."""
     ufunc = call.operator.ufunc
+    if call.operator is AS_NUMBER:
+        return arrays[0]
+    # In arithmetic a Python bool is an int.
+    arrays = [cast(x, call.dtype) if getattr(x, "dtype", None) == np.bool_ else x for x in arrays]
     with np.errstate(all="ignore"):
         result = ufunc(*arrays)
     if ufunc in _NEVER_RAISE or call.dtype.kind not in "fc":

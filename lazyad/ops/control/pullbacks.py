@@ -202,7 +202,7 @@ def shared_passes(order: Iterable[Node]) -> dict[Node, Node]:
 
 def _is_graph_of(graph: Subgraph, region: Node) -> bool:
     heads = [
-        Form.of(region.inputs[0]),
+        Form((), region.inputs[0].dtype, region.inputs[0].device),
         *([region.params["bound"]] if region.operator is LOOP else ()),
     ]
     settings = region.params.items()
