@@ -295,6 +295,21 @@ def test_jumps_at_thresholds_of_the_state(method, end, way):
     assert la.jvp(f, (P,), (P,))[1] == pytest.approx(la.grad(f)(P) @ P, rel=1e-6)
 
 
+def test_pythons_own_decisions_compile(way, native_runs):
+    rain = np.cos(np.arange(9.0)) ** 2
+
+    def store(t, y, p):
+        if t < p[0]:
+            return [0]
+        return [rain[int(t)] - max(y[0] - p[1], 0)]
+
+    def f(p):
+        return integrate.solve_ivp(store, (0, 4), [1], args=[p], **TIGHT).y[0, -1]
+
+    assert_allclose(la.jit(la.grad(f))(P), numerical_gradient(f, P, 1e-3), rtol=1e-3)
+    assert native_runs
+
+
 def test_a_slope_that_is_not_known_at_a_jump_is_refused():
     def sliding(p):
         return integrate.solve_ivp(lambda t, y: 0.5 - np.sign(y - p), (0, 1), [0]).y[0, -1]
