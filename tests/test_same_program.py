@@ -269,6 +269,14 @@ def sorted_in_place(x):
     return mix(items) + heapq.heappop(heap) * bisect.bisect([0.0, 1, 2], x[1])
 
 
+def parts_in_a_loop(x):
+    total = 0.0
+    for _ in range(30):
+        z = complex(x[0], total)
+        total = 0.5 * z.imag + (z.real if type(z.imag) is float else x[1])
+    return total
+
+
 def generators(x):
     def running():
         total = 0.0
@@ -346,6 +354,7 @@ def objects(x):
     writes_by_function,
     sorted_in_place,
     generators,
+    parts_in_a_loop,
     objects,
 )
 def test_idioms(f):

@@ -20,6 +20,7 @@ from lazyad.graph.record import apply, read
 from lazyad.graph.state import local
 from lazyad.graph.variables import LeafNode
 from lazyad.ops.gradient_free import carries_gradient
+from lazyad.ops.joining import as_array
 from lazyad.ops.python_numbers import python_number
 
 _ALL, _ROUND = Method(np.all), Method(round)
@@ -271,6 +272,12 @@ class _Exits:
         details += [f"name={node.name!r}"] if node.name is not None else []
         details += [f"operator={node.operator}"] if node.operator else []
         return f"{kind}({', '.join(filter(None, [*details, state]))})"
+
+
+@extends(PythonNumber)
+class _NumberParts:
+    real = property(lambda self: python_number(np.real(as_array(self))))
+    imag = property(lambda self: python_number(np.imag(as_array(self))))
 
 
 @extends(ArrayNode)
