@@ -180,7 +180,7 @@ def _jacobian(flat: Function, args: Any, sparse: bool | None, options: dict[str,
     elif sparse is None and options.get("jac_sparsity") is not None:
         sparse = True
     compiled = _compiled(flat, args, partial(jacobian, sparse=sparse))
-    kinds = []
+    kinds: list[Any] = []
 
     def derivative(x: Any) -> Any:
         """SciPy chooses its solver by the first one, and a branch may make another differ."""
