@@ -330,3 +330,23 @@ def test_least_squares_finds_the_pattern(monkeypatch, largest, options, is_spars
     assert sparse.issparse(fit.jac) == is_sparse
     np.testing.assert_allclose(fit.x["b"], b, rtol=1e-6)
     assert np.all(fit.stderr["b"] < 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (64, 512), (5, 1, 30, 1), (7, 200, 200)])
+def test_entries_are_gathered_from_a_flattened_array_where_it_lies(shape):
+    def f(x, index):
+        y = np.sin(x.T)
+        first = y.ravel()[index]
+        y[..., 0] = 0
+        total = first
+        for k in range(1500):
+            total = 0.5 * total + y.ravel()[index[k % 3]]
+        return first + y.ravel()[index], total, x.ravel()[index], y
+
+    compiled, rng = la.jit(f), np.random.default_rng(0)
+    for _ in range(2):
+        x = rng.random(shape)
+        index = rng.integers(-x.size, x.size, 100)
+        for found, expected in zip(compiled(x, index), f(x, index), strict=True):
+            np.testing.assert_allclose(found, expected)
+    assert compiled._lazyad_jit.replays == 1

@@ -114,8 +114,14 @@ class Body:
             return self.load(Access(args[0].buffer, flat, exact), index, tensor.shape)
         if op == "gather":
             regular, axes = tensor.attr
+            rows = affine.compose(regular, index, rank)
+            if args[0].buffer is None:  # a flattened array, indexed beyond the end of its last axis
+                whole = args[0].args[0]
+                axes = (len(whole.shape) - 1,)
+                access = Access(whole.buffer, (affine.fixed(0, rank),) * axes[0] + rows, 0)
+            else:
+                access = Access(args[0].buffer, rows, axes[0], axes)
             positions = tuple(zip(axes, [self.element(p, index) for p in args[1:]], strict=True))
-            access = Access(args[0].buffer, affine.compose(regular, index, rank), axes[0], axes)
             return self.load(access, index, tensor.shape, positions)
         if op == "reduce":
             fold, axes = tensor.attr

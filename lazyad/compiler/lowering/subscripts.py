@@ -177,7 +177,8 @@ def _gathered(program: Program, base: Tensor, selection: _Selection) -> Tensor:
     shape, regular, axes, positions = selection
     if not positions:
         return program.view(base, regular, shape)
-    source = base if base.op == "input" else program.dense(base)
+    is_flattened = base.op == "reshape" and len(base.shape) == 1 and not base.block.loops
+    source = base if base.op == "input" or is_flattened else program.dense(base)
     return program.shared("gather", (source, *positions), (regular, axes), shape, base.dtype)
 
 

@@ -81,7 +81,9 @@ def _count_uses(tensors: Sequence[Tensor]) -> list[Tensor]:
         elif op == "scan" and tensor.size >= _RECOMPUTE_BYTES:  # a scan may run one lane at a time
             source = args[0].args[0] if args[0].op == "view" else args[0]
             source.repeated = True
-        elif (op == "region" and args[0].op != "scalar") or op == "gather":
+        elif (op == "region" and args[0].op != "scalar") or (
+            op == "gather" and args[0].op != "reshape"  # that is read from its own argument
+        ):
             args[0].demand = args[0].demand or IN_MEMORY
         elif op == "library":
             for parameter in tensor.attr.parameters:
