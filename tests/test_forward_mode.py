@@ -14,6 +14,7 @@ from test_ops import every_sample, prepare, with_fixed_integers
 
 import lazyad as la
 from lazyad.graph import cache
+from lazyad.graph.ledger import Source
 from lazyad.graph.subgraphs import Form, staged
 from lazyad.ops import tangents
 from lazyad.ops.batching import Operand, inline_batched
@@ -144,6 +145,18 @@ def test_memory_does_not_grow_with_the_steps(order):
         return peak(lambda: f(u))
 
     assert needs(100) < needs(25) + u.nbytes / 2 < 30 * order * u.nbytes
+
+
+def test_an_inner_level_may_take_the_bit_of_one_that_was_there_before_the_outer():
+    earlier = [Source(may_share=False)]
+
+    def slope_of_sine(x):
+        earlier.clear()
+        return la.jvp(lambda y: np.sin(y) * y, (x,), (1.0,))[1]
+
+    assert la.jvp(slope_of_sine, (0.5,), (1.0,))[1] == pytest.approx(
+        2 * np.cos(0.5) - 0.5 * np.sin(0.5)
+    )
 
 
 def test_a_write_and_its_tangent_cost_only_the_slice(monkeypatch):

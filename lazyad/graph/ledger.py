@@ -72,10 +72,15 @@ class SourceSet:
 class ForwardLevels(SourceSet):
     """The calls of `jvp` that are running. transforms/forward.py owns them."""
 
-    __slots__ = ("advance",)
+    __slots__ = ("advance", "outer")
 
     #: Is shown each new node that depends on one of them.
     advance: Callable[[Any], None]
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: For each of them, the levels that were there before it.
+        self.outer: list[SourceSet] = []
 
 
 ledger, forward_levels = Ledger(), ForwardLevels()
@@ -111,7 +116,9 @@ class Source:
         if getattr(self, "bit", _SHARED_BIT) != _SHARED_BIT:  # Ctrl-C may have cut __init__ short
             with ledger.lock:
                 ledger.in_use -= 1
-                placeholder_sources.bits &= ~self.bit
-                random_sources.bits &= ~self.bit
-                forward_levels.bits &= ~self.bit
+                ledger.levels &= ~self.bit
+                for known in placeholder_sources, random_sources, forward_levels:
+                    known.bits &= ~self.bit
+                for known in forward_levels.outer:
+                    known.bits &= ~self.bit
                 heapq.heappush(_free_bits, self.bit)

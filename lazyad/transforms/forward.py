@@ -20,7 +20,7 @@ from lazyad.graph.devices import devices_seen
 from lazyad.graph.errstate import IGNORING, current_settings, reset_settings, set_settings
 from lazyad.graph.escapes import survivors
 from lazyad.graph.handles import ArrayNode, CachedNode, wrap
-from lazyad.graph.ledger import Source, forward_levels, ledger
+from lazyad.graph.ledger import Source, SourceSet, forward_levels, ledger
 from lazyad.graph.nodes import Annotation, Node, ancestors, make_leaf
 from lazyad.graph.pruning import keep_with
 from lazyad.graph.record import PICK
@@ -62,7 +62,7 @@ class ForwardLevel:
         self.source, self.bit = source, source.bit
         self._tangents = Annotation[Any](f"tangent {source.bit}")
         # Transforms that are called later are inner ones, and do not follow the tangents.
-        self._outer_levels = ledger.levels & ledger.live & ~self.bit
+        self.outer = SourceSet()
         self._allowed = local.state.allowed & ~self.bit
         #: Weak references to the nodes that depend on it, and how many may pile up.
         self.nodes: list[Any] = []
@@ -74,6 +74,7 @@ class ForwardLevel:
             self.nodes.append(ref(node))
         with ledger.lock:
             _running.update([*_running.levels, self])
+            self.outer.bits = ledger.levels & ledger.live & ~self.bit
 
     def close(self) -> None:
         with ledger.lock:
@@ -133,7 +134,7 @@ class ForwardLevel:
         state, settings = local.state, current_settings()
         allowed, lazy = state.allowed, state.lazy
         try:
-            state.allowed = self._allowed & (self._outer_levels | ~ledger.levels)
+            state.allowed = self._allowed & (self.outer.bits | ~ledger.levels)
             set_settings(IGNORING)
             return method(node)
         finally:
@@ -176,7 +177,7 @@ class ForwardLevel:
             return self._tangents.set(node, _Picked(tangents[0], node.params["position"]))
         on_nodes = bool(
             not is_new
-            or node.sources & ledger.live & ~self.bit & (self._outer_levels | ~ledger.levels)
+            or node.sources & ledger.live & ~self.bit & (self.outer.bits | ~ledger.levels)
             or (devices_seen.any and any(item.device for item in (node, *inputs)))
         )
         for position, tangent in enumerate(tangents):
@@ -218,6 +219,7 @@ class _Running:
     def update(self, levels: Iterable[ForwardLevel]) -> None:
         self.levels = tuple(level for level in levels if level.bit & ledger.live)
         forward_levels.bits = sum(level.bit for level in self.levels)
+        forward_levels.outer = [level.outer for level in self.levels]
 
 
 _running = _Running()
