@@ -30,8 +30,8 @@ from lazyad.graph.record import apply, capture, unpack
 from lazyad.graph.state import local, modes
 from lazyad.graph.transfers import moved
 
-_DENSE = frozenset({ndarray, float64, np.float32, CachedNode})
-_ELEMENTWISE = frozenset({"elementwise", "python"})
+DENSE = frozenset({ndarray, float64, np.float32, CachedNode})
+ELEMENTWISE = frozenset({"elementwise", "python"})
 
 
 def sweep(
@@ -41,10 +41,12 @@ def sweep(
     on_nodes: bool = False,
     stop_at: Container[Node] = (),
     keep: Callable[[Node], bool] | None = None,
+    shortcut: Callable[[Node, Any, int], dict[Node, Any] | None] | None = None,
 ) -> dict[Node, Any]:
     """Carry seeds back through fresh caches; return the gradients where it stops, or `keep` says.
 
-    The results are the caller's to change, unless they are nodes.
+    The results are the caller's to change, unless they are nodes. For one real seed, a `shortcut`
+    may give what the first attempt would (unrolled.py).
     """
     state, settings = local.state, current_settings()
     deferred = state.defers_nan_checks
@@ -53,13 +55,20 @@ def sweep(
         # The chain rule's products differ from plain ones only where those give NaN. On a device,
         # looking for that would mean waiting.
         if not (on_nodes or state.debugs or (devices_seen.any and _involves_device(seeds))):
-            attempt = _Sweep(seeds, level, on_nodes)
+            attempt = None
             try:
-                attempt.run(stop_at, keep, is_plain=True)
-                if attempt.is_committed or not any(map(has_nan, attempt.results.values())):
-                    return attempt.results
+                found = None
+                if shortcut is not None and len(seeds) == 1 and not devices_seen.any:
+                    [(root, seed)] = seeds.items()
+                    found = shortcut(root, seed, level)
+                if found is None:
+                    attempt = _Sweep(seeds, level, on_nodes)
+                    attempt.run(stop_at, keep, is_plain=True)
+                    found = attempt.results
+                if (attempt and attempt.is_committed) or not any(map(has_nan, found.values())):
+                    return found
             except Exception:
-                if attempt.is_committed:
+                if attempt and attempt.is_committed:
                     raise
         careful = _Sweep(seeds, level, on_nodes)
         careful.run(stop_at, keep, is_plain=False)
@@ -97,7 +106,7 @@ class _Sweep:
         state, queue = local.state, sorted(waiting)
         inspects = state.debugs or devices_seen.any
         is_direct = not (on_nodes or inspects)
-        operands_of = operands_as_nodes if on_nodes else _cached
+        operands_of = operands_as_nodes if on_nodes else cached_operands
         parts: Iterable[tuple[Node, Any]]
         node: Any = None
         while node is not None or queue:
@@ -105,15 +114,15 @@ class _Sweep:
                 node, grad, grad_owned = waiting.pop(heappop(queue))
             operator = node.operator
             if operator is None or (operator is IDENTITY and node in stop_at):
-                results[node] = _finished(grad, grad_owned, on_nodes)
+                results[node] = finished(grad, grad_owned, on_nodes)
                 node = None
                 continue
             if keep is not None and keep(node) and type(grad) is not tuple:
-                results[node] = _finished(grad, False, on_nodes)
+                results[node] = finished(grad, False, on_nodes)
             inputs = node.inputs
             rules = operator.rules
             if rules and operator.own_rules:
-                state.defers_nan_checks = is_plain and operator.family in _ELEMENTWISE
+                state.defers_nan_checks = is_plain and operator.family in ELEMENTWISE
                 # Nearly all calls have one input or two, and caches that are at hand.
                 parent = other = None
                 y = node.output
@@ -137,7 +146,7 @@ class _Sweep:
                     parts = _parts(node, level, grad, operands_of, None, inspects)
                 elif other:
                     parts = other, (parent, part)
-                elif type(part) in _DENSE and (not queue or -parent.serial < queue[0]):
+                elif type(part) in DENSE and (not queue or -parent.serial < queue[0]):
                     # It is newer than all that wait, so nothing more can reach it.
                     is_fit = part.shape == parent.shape and part.dtype is parent.dtype
                     grad = part if is_fit else fit(part, parent)
@@ -158,34 +167,42 @@ class _Sweep:
             node = None
             for parent, part in parts:
                 key = -parent.serial
-                if type(part) in _DENSE or not (part is None or isinstance(part, Structured)):
-                    if part.shape != parent.shape or part.dtype is not parent.dtype:
-                        part = fit(part, parent)
-                    if key not in waiting:
-                        heappush(queue, key)
-                        waiting[key] = parent, part, False
-                        continue
+                if key in waiting:
                     _, total, owned = waiting[key]
-                    if type(total) not in _DENSE and isinstance(total, Structured):
-                        total, owned = total.add_to(None, parent, False, False), True
-                    if owned and type(total) is ndarray and not on_nodes:
-                        total += part
-                    else:
-                        total = total + part
+                    total, owned = accumulated(total, owned, part, parent, grad_owned)
+                    waiting[key] = parent, total, owned
+                    continue
+                if type(part) in DENSE:
+                    is_fit = part.shape == parent.shape and part.dtype is parent.dtype
+                    waiting[key] = parent, part if is_fit else fit(part, parent), False
                 elif part is None:
                     continue
-                elif key in waiting:
-                    _, total, owned = waiting[key]
-                    if not owned and isinstance(total, Structured):
-                        total, owned = total.add_to(None, parent, False, False), True
-                    total = part.add_to(total, parent, owned, grad_owned)
                 else:
-                    heappush(queue, key)
-                    if part.is_public and not keep and part.is_taken_by(parent):
-                        waiting[key] = parent, part, False
-                        continue
-                    total = part.add_to(None, parent, False, grad_owned)
-                waiting[key] = parent, total, True
+                    total, owned = accumulated(None, False, part, parent, grad_owned, not keep)
+                    waiting[key] = parent, total, owned
+                heappush(queue, key)
+
+
+def accumulated(
+    total: Any, owned: bool, part: Any, target: Node, grad_owned: bool, may_defer: bool = True
+) -> tuple[Any, bool]:
+    """Add what a rule gave to a node's gradient so far. Return that, and whether it is owned."""
+    if part is None:
+        return total, owned
+    if not owned and type(total) not in DENSE and isinstance(total, Structured):
+        total, owned = total.add_to(None, target, False, False), True
+    if type(part) not in DENSE and isinstance(part, Structured):
+        if total is None and part.is_public and may_defer and part.is_taken_by(target):
+            return part, False
+        return part.add_to(total, target, owned, grad_owned), True
+    if part.shape != target.shape or part.dtype is not target.dtype:
+        part = fit(part, target)
+    if total is None:
+        return part, False
+    if owned and type(total) is ndarray and not isinstance(part, ArrayNode):
+        total += part
+        return total, True
+    return total + part, True
 
 
 def _parts(
@@ -216,7 +233,7 @@ def _parts(
         yield inputs[position], part
 
 
-def _cached(node: Node) -> list[Any]:
+def cached_operands(node: Node) -> list[Any]:
     """List a node's output and then its inputs', with stand-ins for those that no rule reads."""
     values = [node.output]
     is_complete = values[0] is not None
@@ -267,7 +284,7 @@ def _is_plain(value: Any) -> bool:
     return not isinstance(value, ArrayNode)
 
 
-def _finished(grad: Any, owned: bool, on_nodes: bool) -> Any:
+def finished(grad: Any, owned: bool, on_nodes: bool) -> Any:
     if grad.dtype.kind == "c":
         grad, owned = np.conjugate(grad), True
     if type(grad) is ndarray:
@@ -283,7 +300,7 @@ def dense_gradients(node: Node, grad: Any) -> tuple[Any, ...]:
     for item in node, *node.inputs:
         if item.output is None:
             restore(item)
-    output, *values = _cached(node)
+    output, *values = cached_operands(node)
     with np.errstate(all="ignore"):
         parts = input_gradients(node, wanted, conjugated(moved(grad, node.device)), output, values)
     found = []
@@ -294,7 +311,7 @@ def dense_gradients(node: Node, grad: Any) -> tuple[Any, ...]:
                 continue
             part = part.add_to(None, parent, False, False)
         found.append(
-            _finished(fit(part, parent), False, False) if is_wanted and part is not None else None
+            finished(fit(part, parent), False, False) if is_wanted and part is not None else None
         )
     return tuple(found)
 

@@ -11,6 +11,7 @@ from lazyad.graph.collector import with_young_collections
 from lazyad.graph.ledger import ledger
 from lazyad.graph.state import restoring_modes
 from lazyad.graph.trees import unflatten
+from lazyad.graph.unrolled import RepeatedSweep
 from lazyad.transforms.tape import Tape
 from lazyad.transforms.transformed import transform
 
@@ -33,6 +34,7 @@ def value_and_grad(
     `fun` returns a real scalar, or with `has_aux` a pair of that and anything else.
     """
     positions, several = as_positions(argnums)
+    repeated = RepeatedSweep()
 
     @wraps(fun)
     @partial(with_young_collections, learns=True)
@@ -40,7 +42,7 @@ def value_and_grad(
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         tape = Tape(fun, positions, has_aux, list(args), kwargs)
         _check_scalar(tape)
-        found = tape.pull([tape.outputs[0].dtype.type(1)])
+        found = tape.pull([tape.outputs[0].dtype.type(1)], repeated)
         if tape.outputs[0].sources & ledger.live:
             tape.keep(found)
         grads = unflatten(tape.input_outline, found)

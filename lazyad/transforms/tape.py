@@ -5,7 +5,7 @@ nested transforms cannot confuse their derivatives. It is live only while the fu
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any
 from weakref import ref
@@ -33,6 +33,7 @@ from lazyad.graph.record import plain
 from lazyad.graph.state import Scope, local
 from lazyad.graph.sweep import differentiated, sweep
 from lazyad.graph.trees import Outline, flatten, tree_map, unflatten, unlabelled
+from lazyad.graph.unrolled import RepeatedSweep
 from lazyad.ops.aliasing import node_of
 from lazyad.ops.labelled import labelled_rules
 from lazyad.transforms.borrowing import PLAIN_FLOATS, BorrowedArrays, as_value
@@ -192,7 +193,7 @@ class Tape:
         """Let results that are nodes outlive the arrays that the call has borrowed."""
         self._borrowed.end(flatten(results)[0], self._started)
 
-    def pull(self, cotangents: Sequence[Any]) -> list[Any]:
+    def pull(self, cotangents: Sequence[Any], repeated: RepeatedSweep | None = None) -> list[Any]:
         """Return the gradient at each input, given one, or None, at each output."""
         seeds: dict[Node, Any] = {}
         state, sources, is_plain = local.state, 0, True
@@ -206,7 +207,9 @@ class Tape:
                     sources, is_plain = sources | seed.node.sources, False
         if not sources & ledger.live:
             seeds = seeds if is_plain else {root: plain(seed) for root, seed in seeds.items()}
-            return self._gradients(sweep(seeds, self.level.bit, stop_at=set(self.inputs)))
+            shortcut = repeated and partial(repeated, self.inputs)
+            found = sweep(seeds, self.level.bit, stop_at=set(self.inputs), shortcut=shortcut)
+            return self._gradients(found)
         for root in seeds:
             if state.scope is None or root.sources & exposure.bits or not root.computed:
                 refresh_all(root)
