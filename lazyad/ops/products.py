@@ -28,6 +28,8 @@ def _rows(x: Any) -> Any:
 
 
 def _left_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
+    if type(g) is ScalarIdentity:
+        return g.factors * b.mT
     if b.ndim == 1:
         return g[..., None] * b
     if a.ndim == 1:
@@ -36,6 +38,8 @@ def _left_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
 
 
 def _right_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
+    if type(g) is ScalarIdentity:
+        return a.mT * g.factors
     if a.ndim == 1:
         return g * a if b.ndim == 1 else a[:, None] * g[..., None, :]
     if b.ndim == 1:

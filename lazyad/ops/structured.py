@@ -67,7 +67,8 @@ class ScalarIdentity(Matrices, Structured):
     is_public = True
 
     def __init__(self, scalars: Any, k: int) -> None:
-        self.scalars, self.k = as_array(scalars), as_int(k)
+        self.scalars = np.array(scalars) if type(scalars) is np.float64 else as_array(scalars)
+        self.k = as_int(k)
         if self.k < 0:
             raise ValueError(f"the order of a ScalarIdentity cannot be {k}")
         self.shape, self.dtype = (*self.scalars.shape, self.k, self.k), self.scalars.dtype
@@ -75,7 +76,7 @@ class ScalarIdentity(Matrices, Structured):
     @property
     def factors(self) -> Any:
         """The scalars, ready to broadcast against matrices."""
-        return self.scalars[..., None, None]
+        return self.scalars[..., None, None] if self.scalars.shape else self.scalars
 
     def dense(self) -> Any:
         return np.where(np.eye(self.k, dtype=bool), self.factors, self.dtype.type(0))
@@ -85,11 +86,10 @@ class ScalarIdentity(Matrices, Structured):
 
     def is_taken_by(self, target: Node) -> bool:
         is_product = target.operator is not None and target.operator.family == "matmul"
-        return (
-            is_product
-            and target.operator.own_rules
-            and all(len(x.shape) > 1 for x in target.inputs)
-        )
+        if not (is_product and target.operator.own_rules):
+            return False
+        a, b = target.inputs
+        return len(a.shape) > 1 and len(b.shape) > 1
 
     def add_to(self, total: Any, target: Node, owned: bool, grad_owned: bool) -> Any:
         diagonal = OnDiagonal(spread(self.scalars[..., None], self.shape[:-1]), 0)
