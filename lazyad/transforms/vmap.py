@@ -173,7 +173,7 @@ def _along(operand: Operand, size: int, axis: int) -> Any:
 def on_batches(fun: OnExample, arrays: Sequence[Any], size: int) -> list[Any]:
     """Map one of lazyad's own pure functions, which gives a list, along the first axis."""
     scope = local.state.scope or Scope(prunes=True)
-    with modes(lazy=False, scope=scope):
+    with modes(lazy=local.state.lazy and scope.is_staging, scope=scope):
         batches = [wrap(leaf(array)) for array in arrays]
         first = _FirstExample(fun, batches, scope)
         if (operands := first.on_all(size)) is None:
