@@ -255,6 +255,22 @@ def test_a_large_dense_jacobian_is_coloured_and_a_small_one_is_not(colourings):
     assert [c.pattern.shape for c in colourings] == [(576, 576)] * 2
 
 
+def test_colouring_spreads_no_nan_in_a_dense_jacobian():
+    x, band = np.append(0, point(size=299)), np.eye(300) + np.eye(300, k=1)
+    with np.errstate(all="ignore"):
+        found = la.jacobian(lambda x: band @ np.sqrt(x))(x)
+    np.testing.assert_allclose(found[:, 1:], band[:, 1:] / (2 * np.sqrt(x[1:])))
+
+
+def test_a_rule_that_only_runs_backwards(colourings):
+    struve = la.Broadcasted(lambda t: special.struve(0, t))
+    la.gradient.register(struve, argnum=0)(lambda g, y, t: g * (2 / np.pi - special.struve(1, t)))
+    x = point(size=300)
+    found = la.jacobian(lambda x: la.register(struve, x))(x)
+    np.testing.assert_allclose(found, np.diag(2 / np.pi - special.struve(1, x)))
+    assert [(c.tangents, c.cotangents) for c in colourings] == [(0, 1)]
+
+
 def test_a_sparse_hessian():
     def rosenbrock(x):
         return np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)

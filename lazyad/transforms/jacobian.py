@@ -145,27 +145,29 @@ def _dense_blocks(tape: Tape) -> Blocks:
     ]
 
 
-def _colouring(tape: Tape, owner: Any, effort: float, *, may_guard: bool) -> Colouring | None:
+def _colouring(tape: Tape, owner: Any, effort: float, *, is_tight: bool) -> Colouring | None:
     """Colour the Jacobian. If the effort is limited, do so only where it saves time."""
     rows, columns = _size(tape.outputs), _size(tape.inputs)
     basis, is_needed = min(rows, columns), effort == inf
     try:
-        pattern = find_pattern(
+        pattern, has_user_rules = find_pattern(
             tape.inputs,
             tape.outputs,
             tape.level.bit,
             room=_memory() // _BYTES_PER_ENTRY,
             most_entries=inf if is_needed else rows * columns / _LEAST_SAVING,
             effort=_LEAST_EFFORT + effort,
-            may_guard=may_guard,
+            is_tight=is_tight,
         )
     except TooCostly:
         return None
     known, may_pull = _colourings.get(owner), _may_pull(tape)
-    if known is None or not known.pattern.equals(pattern) or (known.cotangents and not may_pull):
+    may_push = not (has_user_rules and may_pull and rows <= columns)
+    is_allowed = known and (may_push or not known.tangents) and (may_pull or not known.cotangents)
+    if known is None or not (is_allowed and known.pattern.equals(pattern)):
         if not is_needed and _LEAST_SAVING * fewest_seeds(pattern) > basis:
             return None
-        known = _colourings[owner] = coloured(pattern, may_pull=may_pull)
+        known = _colourings[owner] = coloured(pattern, may_push=may_push, may_pull=may_pull)
     return known if is_needed or known.tangents + known.cotangents < basis else None
 
 
@@ -221,7 +223,7 @@ def _blocks(tape: Tape, owner: Any, sparse: bool | None) -> Blocks:
     if sparse or (sparse is None and is_wide and rows * columns > _LARGEST_DENSE):
         is_needed = sparse or 8 * rows * columns > _memory()
         effort = inf if is_needed else rows * columns * basis * _EFFORT_PER_SOLVE
-        if colouring := _colouring(tape, owner, effort, may_guard=True):
+        if colouring := _colouring(tape, owner, effort, is_tight=True):
             return _coloured_blocks(tape, colouring, sparse=True)
         if is_needed:
             cause = f"too much of this {rows} x {columns} Jacobian may be other than zero to store"
@@ -231,7 +233,7 @@ def _blocks(tape: Tape, owner: Any, sparse: bool | None) -> Blocks:
     _check_size(tape)
     if is_wide:
         effort = basis * _graph_size(tape) * _EFFORT_PER_TANGENT
-        if colouring := _colouring(tape, owner, effort, may_guard=False):
+        if colouring := _colouring(tape, owner, effort, is_tight=False):
             return _coloured_blocks(tape, colouring, sparse=False)
     return _dense_blocks(tape)
 

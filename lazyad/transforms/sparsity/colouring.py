@@ -105,14 +105,14 @@ def fewest_seeds(pattern: Pattern) -> int:
     return min(_longest_apart(counts)[0] for counts in lengths)
 
 
-def coloured(pattern: Pattern, *, may_pull: bool) -> Colouring:
+def coloured(pattern: Pattern, *, may_push: bool, may_pull: bool) -> Colouring:
     (height, width), rows, columns = pattern.shape, pattern.rows(), pattern.indices
     in_rows, in_columns = np.diff(pattern.indptr), np.bincount(columns, minlength=width)
     (forwards, longest_row), (backwards, longest_column) = map(
         _longest_apart, (in_rows, in_columns)
     )
-    if not may_pull:
-        is_pulled = np.zeros(len(rows), bool)
+    if not (may_push and may_pull):
+        is_pulled = np.full(len(rows), may_pull)
     elif forwards <= 2 * backwards:  # forward mode stores nothing, and scatters nothing
         is_pulled = (in_rows > longest_row)[rows]
     else:

@@ -237,14 +237,15 @@ def find_pattern(
     room: int,
     most_entries: float,
     effort: float,
-    may_guard: bool,
-) -> Pattern:
+    is_tight: bool,
+) -> tuple[Pattern, bool]:
     """Return the pattern between all outputs and all inputs, at the derivative level `bit`.
 
+    Also tell whether a user's rule takes part.
     Raise TooCostly if it has too many entries, or if finding it takes more than `effort`.
     """
     starts = np.cumsum([0, *(prod(node.shape) for node in inputs)]).tolist()
-    interpreter = _Interpreter(starts[-1], room, effort, may_guard=may_guard)
+    interpreter = _Interpreter(starts[-1], room, effort, is_tight=is_tight)
     items = {
         node: Item(node.shape, FIRST + np.arange(start, stop).reshape(node.shape))
         for node, start, stop in zip(inputs, starts, starts[1:])
@@ -264,4 +265,5 @@ def find_pattern(
     if indptr[-1] > min(room, most_entries):
         raise TooCostly
     interpreter.spend(4 * indptr[-1])
-    return Pattern(indptr, interpreter.members(sets), (len(sets), starts[-1]))
+    pattern = Pattern(indptr, interpreter.members(sets), (len(sets), starts[-1]))
+    return pattern, interpreter.has_user_rules

@@ -75,9 +75,13 @@ class Item:
 class Rules(ColumnSets):
     """Applies the rules, and guards the values that they have used."""
 
-    def __init__(self, columns: int, room: int, effort: float, *, may_guard: bool) -> None:
+    def __init__(self, columns: int, room: int, effort: float, *, is_tight: bool) -> None:
         super().__init__(columns, room, effort)
-        self.may_guard = may_guard
+        #: It may guard indices, and leave out the zeros of constant factors. The first can cost a
+        #: new trace, and with the second an infinite slope spreads NaN to the rest of its colour.
+        self.is_tight = is_tight
+        #: A user's rule was met, which forward mode may be unable to transpose.
+        self.has_user_rules = False
         #: How often a value that is no constant has decided anything.
         self.decisions = 0
         self._guarded: dict[Node, Any] = {}
@@ -86,7 +90,7 @@ class Rules(ColumnSets):
         """Return a value that will hold on every replay, or None."""
         if item.is_constant:
             return item.value
-        if not self.may_guard and any(node.sources & ledger.live for node in item.nodes):
+        if not self.is_tight and any(node.sources & ledger.live for node in item.nodes):
             return None
         for node in item.nodes.difference(self._guarded):
             self._guarded[node] = read(wrap(node), outside_too=True)
@@ -99,12 +103,11 @@ class Rules(ColumnSets):
     def apply(self, call: Call, items: Sequence[Item]) -> Any:
         """Return the sets of a call's result, or a list of them for several results."""
         operator = call.operator
-        if isinstance(operator, Broadcasted) and not operator.own_rules:
-            rule: Rule = _elementwise
-        elif operator.own_rules:
+        if operator.own_rules:
             rule = _BY_NAME.get(operator.name) or _BY_FAMILY.get(operator.family, _mixed)
         else:
-            rule = _mixed
+            rule = _elementwise if isinstance(operator, Broadcasted) else _mixed
+            self.has_user_rules = True
         found = rule(self, call, items)
         if type(call.shape) is not list:
             return _spread(found, call.shape)
@@ -132,7 +135,7 @@ def _elementwise(rules: Rules, call: Call, items: Sequence[Item]) -> Any:
         parts = [sets if rule else None for sets, rule in zip(parts, operator.rules)]
         if operator.function is np.where and items[0].is_constant:
             return np.where(items[0].value, items[1].filled(), items[2].filled())
-        if operator.function is np.multiply:
+        if operator.function is np.multiply and rules.is_tight:
             for factor, sets in zip(items, parts[::-1]):
                 if factor.is_constant and sets is not None and not np.all(factor.value):
                     return np.where(factor.value, sets, NOTHING)
@@ -216,7 +219,7 @@ def _on_matrices(rules: Rules, call: Call, items: Sequence[Item]) -> Any:
 
 def _times(rules: Rules, matrix: Any, sets: Any) -> Any:
     """Return the sets of `a @ b` that come from b. `matrix` is a, if that is a constant."""
-    if matrix is not None and matrix.ndim == 2:
+    if rules.is_tight and matrix is not None and matrix.ndim == 2:
         entries = np.count_nonzero(matrix)
         is_cheap = entries * sets.size <= 16 * (matrix.size + sets.size) * matrix.shape[1]
         if entries <= _SPARSE_ENOUGH * matrix.size and is_cheap:
@@ -244,7 +247,7 @@ def _matmul(rules: Rules, call: Call, items: Sequence[Item]) -> Any:
 def _windows(rules: Rules, sets: Any, weights: Item, *, skips_zeros: bool = True) -> Any:
     """Return the sets of a correlation where the weights fit wholly."""
     windows = sliding_window_view(sets, weights.shape)
-    if weights.is_constant and skips_zeros:
+    if rules.is_tight and weights.is_constant and skips_zeros:
         return rules.along(windows[..., weights.value != 0], [-1])[..., 0]
     found = rules.along(windows, range(-sets.ndim, 0)).reshape(windows.shape[: sets.ndim])
     return rules.union([found, rules.of_all([weights.sets])])
