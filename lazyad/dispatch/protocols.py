@@ -57,8 +57,11 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     if placeholder_sources.bits and has_open_node((args, kwargs)):
         return _on_open_nodes(function, args, kwargs)
     values = (*args, *kwargs.values()) if kwargs else args
-    if not ORDINARY.issuperset(map(type, values)) and (rules := rules_among(values)):
-        return rules.apply(function, tuple(args), dict(kwargs))
+    for value in values:
+        if type(value) not in ORDINARY:
+            if rules := rules_among(values):
+                return rules.apply(function, tuple(args), dict(kwargs))
+            break
     if "out" in kwargs:
         rest = {key: value for key, value in kwargs.items() if key != "out"}
         return _with_out(partial(call_function, function), function, args, rest, kwargs["out"])
