@@ -130,3 +130,13 @@ def test_an_unrolled_sweep_follows_a_rule_that_is_registered_later(general_sweep
     step(X)
     la.gradient.register(operator, argnum=0)(lambda grad, output, x: 7 * grad)
     assert_array_equal(step(X), np.full(6, 7))
+
+
+def test_the_gradients_of_an_unrolled_sweep_are_the_callers_own(general_sweeps):
+    a, b = X.reshape(2, 3), DATA.reshape(3, 2)
+    step = la.grad(lambda a, b, c, d: np.sum(np.sin(a @ b + c + d)) + np.sum(a @ b), (0, 1, 2, 3))
+    arrays = [a, b, np.eye(2), np.eye(2)]
+    arrays += step(*arrays) + step(*arrays)
+    assert not general_sweeps
+    assert not any(np.shares_memory(x, y) for k, x in enumerate(arrays) for y in arrays[:k])
+    assert_allclose(arrays[4], (np.cos(a @ b + 2 * np.eye(2)) + 1) @ b.T)

@@ -189,7 +189,7 @@ def accumulated(
     """Add what a rule gave to a node's gradient so far. Return that, and whether it is owned."""
     if part is None:
         return total, owned
-    if not owned and type(total) not in DENSE and isinstance(total, Structured):
+    if not (owned or total is None or type(total) in DENSE) and isinstance(total, Structured):
         total, owned = total.add_to(None, target, False, False), True
     if type(part) not in DENSE and isinstance(part, Structured):
         if total is None and part.is_public and may_defer and part.is_taken_by(target):

@@ -9,6 +9,8 @@ it assumes of each node, and at the first difference it gives up, having changed
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from numpy import matmul
+
 from lazyad.graph.gradients import fit, passed_on
 from lazyad.graph.nodes import Node, ancestors
 from lazyad.graph.operators import user_rules
@@ -109,11 +111,12 @@ class _Writer:
             lines.append(f"parts = {name(operator.joint_rule)}({arguments})")
         for j, rule in rules.items():
             part = f"g{k}" if rule is passed_on else f"{name(rule)}({arguments})"
-            self._add(part if operator.rules else f"parts[{j}]", node.inputs[j], f"p{j}", f"o{k}")
+            self._add(part if operator.rules else f"parts[{j}]", node, j)
         lines.append(f"del g{k}")
 
-    def _add(self, part: str, parent: Node, found: str, is_owned: str) -> None:
+    def _add(self, part: str, node: Node, position: int) -> None:
         name, lines = self.source.name, self.source.lines
+        parent, found, is_owned = node.inputs[position], f"p{position}", f"o{self.numbers[node]}"
         is_known = parent in self.numbers
         k = self.numbers.setdefault(parent, len(self.numbers))
         lines.append(f"if {found} is not n{k}: {_GIVE_UP}" if is_known else f"n{k} = {found}")
@@ -123,7 +126,7 @@ class _Writer:
             return
         self.reached.add(parent)
         lines += [
-            f"g{k}, o{k} = {part}, False",
+            f"g{k}, o{k} = {part}, {node.operator.function is matmul}",  # a product is a new array
             f"if type(g{k}) not in {name(DENSE)}:",
             f"    {add}(None, False, g{k}, n{k}, {is_owned})",
             f"    if g{k} is None: {_GIVE_UP}",

@@ -8,7 +8,6 @@ from typing import Any
 from lazyad.errors import GradientMismatchError, located
 from lazyad.graph.arrays import type_name
 from lazyad.graph.collector import with_young_collections
-from lazyad.graph.ledger import ledger
 from lazyad.graph.state import restoring_modes
 from lazyad.graph.trees import unflatten
 from lazyad.graph.unrolled import RepeatedSweep
@@ -42,10 +41,7 @@ def value_and_grad(
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         tape = Tape(fun, positions, has_aux, list(args), kwargs)
         _check_scalar(tape)
-        found = tape.pull([tape.outputs[0].dtype.type(1)], repeated)
-        if tape.outputs[0].sources & ledger.live:
-            tape.keep(found)
-        grads = unflatten(tape.input_outline, found)
+        grads = unflatten(tape.input_outline, tape.gradient(repeated))
         value = (tape.value(), tape.aux()) if has_aux else tape.value()
         tape.release()
         return value, grads if several else grads[0]

@@ -193,7 +193,19 @@ class Tape:
         """Let results that are nodes outlive the arrays that the call has borrowed."""
         self._borrowed.end(flatten(results)[0], self._started)
 
-    def pull(self, cotangents: Sequence[Any], repeated: RepeatedSweep | None = None) -> list[Any]:
+    def gradient(self, repeated: RepeatedSweep) -> list[Any]:
+        """Return the gradient of the one real scalar output at each input."""
+        root = self.outputs[0]
+        seed, level = root.dtype.type(1), self.level.bit
+        if root.sources & ledger.live:
+            found = self.pull([seed])
+            self.keep(found)
+            return found
+        seeds = {root: seed} if root.active & level else {}
+        shortcut = partial(repeated, self.inputs)
+        return self._gradients(sweep(seeds, level, stop_at=set(self.inputs), shortcut=shortcut))
+
+    def pull(self, cotangents: Sequence[Any]) -> list[Any]:
         """Return the gradient at each input, given one, or None, at each output."""
         seeds: dict[Node, Any] = {}
         state, sources, is_plain = local.state, 0, True
@@ -207,9 +219,7 @@ class Tape:
                     sources, is_plain = sources | seed.node.sources, False
         if not sources & ledger.live:
             seeds = seeds if is_plain else {root: plain(seed) for root, seed in seeds.items()}
-            shortcut = repeated and partial(repeated, self.inputs)
-            found = sweep(seeds, self.level.bit, stop_at=set(self.inputs), shortcut=shortcut)
-            return self._gradients(found)
+            return self._gradients(sweep(seeds, self.level.bit, stop_at=set(self.inputs)))
         for root in seeds:
             if state.scope is None or root.sources & exposure.bits or not root.computed:
                 refresh_all(root)
