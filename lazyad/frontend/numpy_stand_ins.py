@@ -28,7 +28,7 @@ from lazyad.frontend.lookalikes import plain_type
 from lazyad.frontend.operations import as_data
 from lazyad.frontend.promotion import PROMOTED, all_live, can_promote, live, promote
 from lazyad.frontend.session import session
-from lazyad.graph.handles import ArrayNode
+from lazyad.graph.handles import ArrayNode, CachedNode
 from lazyad.graph.internals import NO_VALUE, implementation
 from lazyad.graph.record import apply
 from lazyad.graph.state import local
@@ -38,6 +38,7 @@ from lazyad.ops.labelled import labelled_rules
 
 Function = Callable[..., Any]
 _DISPATCHER = type(np.sum)
+_ELEMENTS = frozenset({CachedNode, float, int})
 _UNFILLED = np.empty, np.empty_like
 
 
@@ -147,6 +148,10 @@ def _stand_in(function: Any) -> Function:
                 return call_function(function, args, kwargs)
             if is_binary and len(args) == 2 and not kwargs and type(args[1]) in ORDINARY:
                 return (operator.pattern or apply)(operator, args)
+        if function is np.array and len(args) == 1 and not (kwargs or session.watches):
+            kinds = set(map(type, args[0])) if type(args[0]) is list else ()
+            if CachedNode in kinds and _ELEMENTS.issuperset(kinds):
+                return ON_NODES[function](*args)
         return _call(function, args, kwargs)
 
     return call
