@@ -1,6 +1,7 @@
 """What every test runs under, and the `cupy` fixture."""
 
 import shutil
+import signal
 import sys
 
 import pytest
@@ -8,6 +9,11 @@ from broken_plans import FAULTS
 
 from lazyad.devices import cuda
 from lazyad.replay import driver
+
+
+def pytest_configure():
+    # A job started in the background ignores Ctrl-C, and the tests of that would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
