@@ -113,9 +113,7 @@ def _capture(site: Site, real: FrameType, run: Callable[[Interpreter], Any]) -> 
         real.f_locals.clear()  # it is only a copy, which would keep the values alive
     own = frozenset({*code.co_varnames, *code.co_cellvars, *code.co_freevars, *given})
     frame = Frame(site.text, real.f_globals, dict(given), own=own)
-    interpreter = Interpreter(
-        frame, frozenset({*code.co_cellvars, *code.co_freevars}), site.assigned
-    )
+    interpreter = Interpreter(frame, real, site.assigned)
     assert scope is not None and session.promoted is not None
     promoted, effects, draws = len(session.promoted), len(scope.effects), scope.draw_count
     try:

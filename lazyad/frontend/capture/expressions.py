@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -58,8 +59,10 @@ def resolved(value: Any) -> Any:
 
 
 class Evaluator:
-    def __init__(self, outermost: Frame, shared: frozenset[str], assigned: Sequence[str]) -> None:
+    def __init__(self, outermost: Frame, real: types.FrameType, assigned: Sequence[str]) -> None:
         self.journal, self.frame = Journal(), outermost
+        self._real, self._variables = real, outermost.variables
+        shared = frozenset({*real.f_code.co_cellvars, *real.f_code.co_freevars})
         #: The variables that the real frame shares with other functions, and those it assigns.
         self._shared, self._assigned = shared, shared.intersection(assigned)
         self._calls = 0
@@ -91,13 +94,33 @@ class Evaluator:
         if definition is None:
             raise GiveUp(f"the source of {function.__name__} cannot be found")
         stored = assigned_in(*text_of(definition, code).body)
-        if names := set(code.co_freevars) & (self._assigned | (self._shared & stored)):
+        if names := set(code.co_freevars) & self._shared & stored:
             raise GiveUp(f"it shares {min(names)} with {function.__name__}")
-        cells = dict(zip(code.co_freevars, function.__closure__ or ()))
+        cells = {
+            name: Place(self._variables, name) if self._is_assigned(name, cell) else Place(cell)
+            for name, cell in zip(code.co_freevars, function.__closure__ or ())
+        }
         bind = bound_arguments(
             definition.args, function.__defaults__ or (), function.__kwdefaults__ or {}
         )
         return self._closure(text_of(definition, code), function.__globals__, bind, cells=cells)
+
+    def _is_assigned(self, name: str, cell: types.CellType) -> bool:
+        """Tell whether a cell is a variable of the real frame that is being assigned here.
+
+        A frame does not show its cells, only their contents. So this one briefly gets a marker.
+        """
+        if name not in self._assigned:
+            return False
+        place, marker = Place(cell), object()
+        contents = place.get()
+        try:
+            place.put(marker)
+            return self._real.f_locals.get(name) is marker
+        finally:
+            place.put(contents)
+            if type(snapshot := self._real.f_locals) is dict and sys.gettrace() is None:
+                snapshot.clear()  # it would keep the values alive
 
     def _closure(self, text: Text, names: dict[str, Any], bind: Function, **outer: Any) -> Closure:
         def run(*args: Any, **kwargs: Any) -> Any:

@@ -29,7 +29,7 @@ class Frame:
         variables: dict[str, Any],
         *,
         own: frozenset[str] | None = None,
-        cells: Mapping[str, Any] | None = None,
+        cells: Mapping[str, Place] | None = None,
         parent: "Frame | None" = None,
     ) -> None:
         self.text, self.names, self.variables = text, names, variables
@@ -42,7 +42,7 @@ class Frame:
         if name in self.own:
             return Place(self.variables, name)
         if name in self.cells:
-            return Place(self.cells[name])
+            return self.cells[name]
         if self.parent is not None and name not in self.text.globals:
             return self.parent.place(name)
         return Place(self.names, name)

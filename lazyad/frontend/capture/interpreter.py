@@ -205,6 +205,8 @@ class Interpreter(Evaluator):
     def _run_FunctionDef(self, node: ast.FunctionDef) -> None:
         if node.decorator_list:
             raise GiveUp("it defines a function with a decorator")
+        if any(isinstance(part, ast.Nonlocal) for part in ast.walk(node)):
+            raise GiveUp("it defines a function that assigns to a variable of the one around it")
         self._set(node.name, self.defined(node))
 
     def _run_Assert(self, node: ast.Assert) -> None:

@@ -167,6 +167,8 @@ def _joined_leaves(a: Leaf, b: Leaf, is_exact: bool) -> Snapshot:
     dtype = np.result_type(
         *(x.form.dtype.type(0).item() if x.is_weak else x.form.dtype for x in (a, b))
     )
+    if is_exact and dtype.kind == "b" and a.is_weak != b.is_weak:
+        return mismatch  # True + True is 2, but with NumPy's it is True
     for x in a, b:
         if x.form.dtype != dtype:
             # A number may widen, if that changes no value.
