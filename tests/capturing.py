@@ -24,7 +24,8 @@ def captured():
         regions.append(site.node.lineno)
 
     def reported(site, frame):
-        obstacles.append(f"line {site.node.lineno}: {site.obstacle}")
+        if site.obstacle:
+            obstacles.append(f"line {site.node.lineno}: {site.obstacle}")
         report(site, frame)
 
     settings = {"WORTH_COMPILING": 0, "LEAST_CALLS": 0, "_region": noted, "_report": reported}

@@ -262,3 +262,44 @@ def test_explain_names_the_loop_and_the_reason(capsys):
     la.explain(step)
     line = f":{printing.__code__.co_firstlineno + 1}"
     assert any(line in text and "print" in text for text in capsys.readouterr().out.splitlines())
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: type(x) is float,
+        lambda x: isinstance(2 * x + 1, np.generic),
+        lambda x: hasattr(x, "shape"),
+    ],
+)
+@pytest.mark.parametrize("pick", [lambda x: max(x, 0.1), lambda x: x if x > 0.1 else 0.1])
+def test_a_type_that_depends_on_the_path(pick, test):
+    def program(p):
+        x = pick(p[0])
+        return x * p[1] * (3 if test(x) else 5)
+
+    step = la.jit(program)
+    for p in P, -P, 2 * P:
+        assert step(p) == pytest.approx(program(p))
+
+
+def test_a_type_that_changes_after_the_first_step():
+    def program(p):
+        x = 0
+        for row in TABLE:
+            x = x + row @ p + isinstance(x, int)
+        return x
+
+    with captured():
+        assert la.jit(program)(P) == pytest.approx(program(P))
+
+
+def test_a_type_that_a_loop_has_hidden_is_refused():
+    def program(p):
+        x = 0.0
+        for row in TABLE:
+            x = max(x + float(row[0]), p[0]) if row @ p > 0 else 0.5
+        return x * isinstance(x, float) + isinstance(x, np.generic)
+
+    with captured(), pytest.raises(la.UnsupportedError, match="tests the type of a number"):
+        la.jit(program)(P)

@@ -30,6 +30,7 @@ from lazyad.frontend.lookalikes import identity_of, plain_type
 from lazyad.frontend.promotion import PROMOTED, all_live, can_promote, is_promoted, live, promote
 from lazyad.frontend.rewriting import HELPERS, NODE_ATTRIBUTES, helper
 from lazyad.frontend.session import session
+from lazyad.frontend.widening import exact_type
 from lazyad.graph.arrays import stand_in
 from lazyad.graph.handles import ArrayNode, CachedNode, PythonNumber
 from lazyad.graph.variables import LeafNode, Parameter, Variable
@@ -251,7 +252,7 @@ def attribute(owner: Any, name: str) -> Any:
         return getattr(live(owner) if PROMOTED else owner, name)
     if kind in _DIRECT:
         if name == "__class__":
-            return plain_type(owner)
+            return exact_type(owner)
         if isinstance(owner, PythonNumber) and name not in NODE_ATTRIBUTES:
             getattr(plain_type(owner)(), name)
         return getattr(owner, name)

@@ -7,6 +7,7 @@ unseen cannot compute a plausible number from old contents, and a result with th
 Then the array is given the node's value.
 """
 
+import gc
 import weakref
 from operator import is_
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from lazyad.errors import ConversionError, EmptyNodeError, located
+from lazyad.errors import ConversionError, EmptyNodeError, UnsupportedError, located
 from lazyad.frontend.lookalikes import is_borrowed
 from lazyad.frontend.session import session
 from lazyad.graph.arrays import has_nan
@@ -122,6 +123,11 @@ def demote(keys: list[int]) -> bool:
                 array[...] = on_host(node.output)
             except EmptyNodeError:  # it was only recorded
                 array[...] = promotion.before
+            except UnsupportedError:  # its contents are lost, which is harmless if it is garbage
+                del array
+                gc.collect()
+                if promotion.array() is not None:
+                    raise
             loses_gradient |= bool(node.active & VARIABLES)
     return loses_gradient
 

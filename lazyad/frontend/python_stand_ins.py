@@ -20,6 +20,7 @@ from lazyad.frontend.operations import array_attribute, attribute, exposed, item
 from lazyad.frontend.promotion import all_live, live
 from lazyad.frontend.rewriting import HELPERS, helper
 from lazyad.frontend.session import session
+from lazyad.frontend.widening import ask_type, exact_type
 from lazyad.graph.handles import ArrayNode
 
 Function = Callable[..., Any]
@@ -41,7 +42,7 @@ ROUTERS[weakref.ref] = ROUTERS[weakref.WeakMethod] = lambda reference: functools
 @stands_in_for(isinstance)
 def is_instance(value: Any, kinds: Any) -> bool:
     if isinstance(value, ArrayNode):
-        return issubclass(plain_type(value), kinds) or (
+        return ask_type(value, lambda kind: issubclass(kind, kinds)) or (
             _names_nodes(kinds) and isinstance(value, kinds)
         )
     return isinstance(value, kinds)
@@ -57,7 +58,7 @@ def _names_nodes(kinds: Any) -> bool:
 @stands_in_for(type)
 def _type(*args: Any, **options: Any) -> Any:
     if len(args) == 1:
-        return plain_type(args[0])
+        return exact_type(args[0])
     name, bases, members = args
     module = sys._getframe(1).f_globals.get("__name__")
     return type(name, bases, {"__module__": module, **members}, **options)
@@ -81,7 +82,7 @@ def _getattr(owner: Any, name: str, default: Any = _NO_DEFAULT) -> Any:
 @stands_in_for(hasattr)
 def _hasattr(owner: Any, name: str) -> bool:
     if isinstance(owner, ArrayNode) and hasattr(plain_type(owner), name):
-        return True
+        return ask_type(owner, lambda kind: hasattr(kind, name))
     return _getattr(owner, name, _hasattr) is not _hasattr
 
 

@@ -12,6 +12,7 @@ from lazyad.frontend.capture.values import Leaf, as_value, converted, joined, le
 from lazyad.frontend.operations import iterable
 from lazyad.frontend.rewriting import HELPERS
 from lazyad.frontend.session import session
+from lazyad.frontend.widening import either, note_types, types_of
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.ledger import ledger
 from lazyad.graph.state import local
@@ -35,9 +36,13 @@ def _chosen(beats: str, on_integers: Any, best: Any, other: Any) -> Any:
     if not isinstance(template, Leaf):
         return other if wins else best
     options = [wrap(converted(template, x)) for x in (a, b)]
-    if template.form.dtype.kind == "i":  # the range of a maximum can be told
-        return as_value(template, on_integers(*options))
-    return as_value(template, np.where(wins, *options))
+    is_integer = template.form.dtype.kind == "i"  # the range of a maximum can be told
+    chosen = as_value(template, on_integers(*options) if is_integer else np.where(wins, *options))
+    is_readable = session.interpreter is None
+    note_types(
+        chosen, either(wins, *map(types_of, (best, other))) if is_readable else template.types
+    )
+    return chosen
 
 
 def _extreme(original: Callable[..., Any], beats: str, on_integers: Any) -> None:

@@ -32,6 +32,7 @@ from lazyad.frontend.capture.values import (
     varying,
 )
 from lazyad.frontend.promotion import live
+from lazyad.frontend.widening import Types, either, note_types
 from lazyad.graph.cache import refresh
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.nodes import Node
@@ -196,6 +197,9 @@ def branch(
         journal.store(place, DEAD)
     for key, (a, b) in sizes.items():
         _resize(places[key], max(a.most, b.most), a.is_exact and b.is_exact and a.most == b.most)
+    for value, (_, a), (_, b) in zip(made, *leaves) if is_outermost else ():
+        if a and b and not a.is_array:
+            note_types(value, either(condition, a.types, b.types))
     # All partners are found before any is added, or those of one side would pass for the other's.
     partners = [_partners_among(made, [found for _, found in pairs]) for pairs in leaves]
     for taken, found in enumerate(partners):
@@ -430,6 +434,9 @@ class Loop:
             most = old.sizes.most + (sizes.most - old.sizes.most) * self.bound
             is_exact = sizes.is_exact and (self.is_counted or most == old.sizes.most)
             _resize(place, most, is_exact, most if is_exact and type(old.count) is int else None)
+        for value, (_, last) in zip(made, self._slots(run.ends).values()) if has_steps else ():
+            if last and not last.is_array:
+                note_types(value, Types(last.types.possible))
         ends = {slot: x for slot, x in zip(slots, made) if slot not in self.moves}
         for slot, array in ends.items():
             sharing.pair(array, outside.get(slot, {}).values())

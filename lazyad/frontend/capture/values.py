@@ -16,6 +16,7 @@ from lazyad.frontend.capture.journal import UNBOUND, Changes, GiveUp, Journal, P
 from lazyad.frontend.capture.sharing import is_lost, lost_like, memory_of
 from lazyad.frontend.lookalikes import plain_type
 from lazyad.frontend.promotion import live
+from lazyad.frontend.widening import Types, note_types, types_of
 from lazyad.graph.arrays import PYTHON_NUMBERS, stand_in
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.nodes import Node, leaf
@@ -63,6 +64,8 @@ class Leaf(NamedTuple):
     #: For an array: the one that owns its memory, and whether it is all of that.
     memory: Any = None
     is_whole: bool = True
+    #: For a number: the types that it can have in a plain call.
+    types: Types = Types(frozenset())
 
 
 class Group(NamedTuple):
@@ -90,7 +93,8 @@ def leaf_of(value: Any) -> Leaf | None:
     if form.dtype is None or form.dtype.kind not in "fiubc":
         return None
     memory = memory_of(value) if issubclass(kind, ndarray) else None
-    return Leaf(form, kind in PYTHON_NUMBERS, memory is not None, held, memory, memory is value)
+    is_weak, is_array = kind in PYTHON_NUMBERS, memory is not None
+    return Leaf(form, is_weak, is_array, held, memory, memory is value, types_of(value))
 
 
 def snapshot(value: Any, journal: Journal, changes: Changes | None, depth: int = 0) -> Snapshot:
@@ -179,7 +183,8 @@ def _joined_leaves(a: Leaf, b: Leaf, is_exact: bool) -> Snapshot:
             if x.is_array or not is_widened or (is_exact and not (is_alike and fits)):
                 return mismatch
     form = Form(a.form.shape, dtype, a.form.device or b.form.device)
-    return Leaf(form, a.is_weak and b.is_weak, a.is_array)
+    types = Types(frozenset() if a.is_array else a.types.possible | b.types.possible)
+    return Leaf(form, a.is_weak and b.is_weak, a.is_array, types=types)
 
 
 def _is_unbound(item: Snapshot) -> bool:
@@ -231,7 +236,8 @@ def outline_of(template: Snapshot) -> Any:
     if isinstance(template, Group):
         return template.kind, template.keys, *map(outline_of, template.children)
     if isinstance(template, Leaf):
-        return *template[:3], repr(template.value) if _is_number(template) else None
+        number = repr(template.value) if _is_number(template) else None
+        return *template[:3], number, not template.is_array and template.types.possible
     return id(template.value) if isinstance(template, Fixed) else Lost
 
 
@@ -265,6 +271,8 @@ def built(template: Snapshot, arrays: Iterator[Any], journal: Journal, made: lis
     if isinstance(template, Leaf):
         array = next(arrays)
         made.append(value := array.array if type(array) is Same else as_value(template, array))
+        if not template.is_array:
+            note_types(value, Types(template.types.possible))
         return journal.note_new(value) if template.is_array and type(array) is not Same else value
     parts = [built(child, arrays, journal, made) for child in template.children]
     if template.kind is Maybe and type(parts[0]) is bool:
