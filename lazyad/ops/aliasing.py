@@ -53,11 +53,12 @@ class View(CachedNode):
 
     @property
     def node(self) -> Node:  # type: ignore[override]
-        state, current = local.state, self.base.node
+        current = self.base.node
+        if current is self.seen and self.cached.computed:
+            return self.cached
+        state = local.state
         # A node that a captured loop's body has made is never computed.
-        if current is not self.seen or not (
-            self.cached.computed or state.lazy or not current.computed or self.is_moving
-        ):
+        if current is not self.seen or not (state.lazy or not current.computed or self.is_moving):
             allowed, state.allowed = state.allowed, self.allowed
             try:
                 if self.parent is self.base or self.is_moving:
@@ -121,16 +122,22 @@ def node_of(result: Any) -> Node:
 
 def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[str, Any]) -> Any:
     """Apply an operator for which NumPy returns a view. `scalars` are integer nodes in an index."""
-    if not isinstance(x, ArrayNode):
-        return operator.forward(x, *scalars, **params)
-    base = x.base if type(x) is View else x
     view = View()
-    view.base, view.parent, view.step = base, x, (operator, scalars, params)
-    view.allowed = local.state.allowed & x.allowed if x is not base else local.state.allowed
+    if type(x) is View:
+        view.base = base = x.base
+        view.allowed = local.state.allowed & x.allowed
+        view.is_moving = x.is_moving
+    elif isinstance(x, ArrayNode):
+        view.base = base = x
+        view.allowed = local.state.allowed
+        view.is_moving = False
+    else:
+        return operator.forward(x, *scalars, **params)
+    view.parent = x
+    view.step = operator, scalars, params
     view.layout = view.seen = None
-    view.is_moving = (x is not base and x.is_moving) or (
-        bool(scalars) and not all(s.node.computed for s in scalars)
-    )
+    if scalars and not all(s.node.computed for s in scalars):
+        view.is_moving = True
     if base.layout is not None and not (scalars or view.is_moving):
         # The base is being written to, and this view may never be read.
         layout = operator.forward(base.layout if x is base else _dense_layout(x), **params)
@@ -140,7 +147,7 @@ def view_of(operator: Operator, x: Any, scalars: Sequence[Any], params: Mapping[
         if x is not base:
             with modes(allowed=view.allowed):
                 return _read(base, _dense_layout(x)[(*params["index"], ...)], element=True)
-    result = apply(operator, (x, *scalars), params)
+    result = apply(operator, (x, *scalars) if scalars else (x,), params)
     if not isinstance(result, ArrayNode) or result.node.open:
         return result
     node = result.node

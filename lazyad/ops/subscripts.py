@@ -130,6 +130,20 @@ def subscript(x: Any, index: Any) -> Any:
         if type(x) is CachedNode and len(x.node.shape or ()) == 1:  # an element, which is a copy
             return apply(GETITEM, (x,), {"index": (index,)})
         return view_of(GETITEM, x, (), {"index": (index,)})
+    items = index if type(index) is tuple else (index,)
+    for item in items:  # the usual index needs no parsing
+        if type(item) is slice:
+            start, stop = item.start, item.stop
+            if not (
+                (start is None or type(start) is int)
+                and (stop is None or type(stop) is int)
+                and item.step is None
+            ):
+                break
+        elif not (item is None or type(item) is int or item is ...):
+            break
+    else:
+        return view_of(GETITEM, x, (), {"index": items})
     if type(index) not in _PLAIN and _is_one_boolean(index):
         return subscript(x[None], np.reshape(index, 1))
     try:
