@@ -26,8 +26,6 @@ from lazyad.replay.warning_checks import warning_checks
 
 #: How many times a graph is recomputed eagerly before it is compiled.
 HOT = 8
-# A long graph has loops, and compiling those costs only a few eager passes.
-_LONG, _HOT_IF_LONG = 10_000, 2
 # What a plan computes besides the root: nothing, the gradient of a scalar, or that for any seed.
 _VALUE, _GRADIENT, _SEEDED = range(3)
 
@@ -142,7 +140,7 @@ class Replay(PlanCache[_Compiled]):
         super().__init__("a graph is replayed")
         self.leaves = [node for node in order if not node.inputs]
         self.size = len(order)
-        self.hot = HOT if self.size < _LONG else _HOT_IF_LONG
+        self.hot = HOT
         self.moving: list[Node] = []
         self.still = self.leaves
         self.last_replay = self.eager_replays = 0
