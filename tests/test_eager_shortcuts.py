@@ -17,6 +17,12 @@ def model(x, data):
     return np.sum(1 / (2 + np.tanh(y)))
 
 
+@pytest.fixture(autouse=True)
+def no_device_seen(monkeypatch):
+    """The shortcuts close for good once a test has used a GPU."""
+    monkeypatch.setattr(record.devices_seen, "any", False)
+
+
 def spy(monkeypatch, module, name):
     calls, original = [], getattr(module, name)
     monkeypatch.setattr(module, name, lambda *args: calls.append(args[0]) or original(*args))

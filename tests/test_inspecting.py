@@ -15,7 +15,7 @@ SETTINGS = {"gain": 2.0}
 
 def model(x):
     if np.sum(x) > 0:
-        x = np.sort(x)
+        x = np.sort(x)[1:]  # another shape, so that one plan cannot hold both sides
     return np.sum(np.exp(x)) * SETTINGS["gain"]
 
 

@@ -145,6 +145,7 @@ def test_ctrl_c_at_any_call_leaves_no_mode_behind(transform):
 
 
 def test_debug_nans_leaves_the_shortcuts_open(monkeypatch):
+    monkeypatch.setattr(record.devices_seen, "any", False)  # an earlier test may have used a GPU
     with la.debug_nans():
         pass
     x = la.Variable(X)

@@ -258,7 +258,7 @@ def test_complex_values_and_derivatives(function, sample):
     if function.__name__ in ("svd", "eigh", "eig"):  # the phases of their vectors are arbitrary
         call, expected = (lambda *xs, f=call: [abs(y) for y in f(*xs)]), list(map(abs, expected))
     if function is np.unique_values:  # its order is arbitrary
-        expected = [np.sort(expected[0])]
+        call, expected = (lambda *xs, f=call: [np.sort(f(*xs)[0])]), [np.sort(expected[0])]
     if function is np.linalg.cond:  # before NumPy 2.3, its dtype was complex
         expected = [np.real_if_close(expected[0])[()]]
     assert_same([la.value(y) for y in call(*as_variables(arrays))], expected, 1e-11)

@@ -51,7 +51,7 @@ _TRANSPARENT = (
     BaseException,
 )
 # What these libraries compile is not changed once it is built, but for random generators.
-_CONSTANT_ONCE_BUILT = frozenset({"builtins", "numpy", "scipy", "pandas", "numba"})
+_CONSTANT_ONCE_BUILT = frozenset({"builtins", "numpy", "scipy", "uarray", "pandas", "numba"})
 _BUFFERS = (ndarray, np.void, bytearray, memoryview, standard_array.array)
 _BUFFERS += (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)  # type: ignore[assignment]
 _WORD = ctypes.sizeof(ctypes.c_void_p)

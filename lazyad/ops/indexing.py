@@ -180,6 +180,8 @@ SETITEM = _write(
     reads="c+ c+",
     forward=_set,
 )
+
+
 def set_distinct(x: Any, value: Any, *arrays: Any, index: Index) -> Any:
     """A write to positions of which none repeats, so that its gradient need not look for that."""
     return _set(x, value, *arrays, index=index)

@@ -26,6 +26,7 @@ from lazyad.frontend.capture.regions import Peel
 from lazyad.frontend.capture.steps import Steps, giving_steps, steps_of
 from lazyad.frontend.capture.values import Lost, Maybe
 from lazyad.frontend.operations import exposed, iterable
+from lazyad.frontend.origins import package_of
 from lazyad.frontend.promotion import undo_promotion
 from lazyad.frontend.rewriting import helper
 from lazyad.frontend.session import session
@@ -265,7 +266,9 @@ def while_steps(site: Site) -> Iterator[None]:
     """Yield before each test of a `while` loop, until the rest of it can be captured."""
     site.visits += 1
     started, peels = tick(), 0
-    for done in count():
+    # NumPy's own loops, as in np.pad, work out a few sizes.
+    is_numpys = package_of(sys._getframe(1).f_globals.get("__name__")) == "numpy"
+    for done in () if is_numpys else count():
         # Eagerly, it has to show first that it is long.
         is_long = (
             site.spent >= WORTH_COMPILING

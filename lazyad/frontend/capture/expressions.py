@@ -28,6 +28,7 @@ from lazyad.frontend.sites import Text, assigned_in
 from lazyad.frontend.sources import Definition
 from lazyad.graph.arrays import read_only
 from lazyad.graph.handles import ArrayNode
+from lazyad.graph.state import local
 from lazyad.ops.control.assuming import assume
 from lazyad.ops.declare import INTERCEPTS
 from lazyad.ops.gradient_free import map_arrays
@@ -66,6 +67,8 @@ class Evaluator:
         #: The variables that the real frame shares with other functions, and those it assigns.
         self._shared, self._assigned = shared, shared.intersection(assigned)
         self._calls = 0
+        #: The region will run at once, so a wrong assumption can still end the capture.
+        self.has_values = not local.state.lazy
         self._stacked: dict[int, tuple[Any, Tail]] = {}
 
     def run_body(self, frame: Frame) -> Any:

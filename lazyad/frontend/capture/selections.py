@@ -18,6 +18,7 @@ from lazyad.frontend.capture import sharing
 from lazyad.frontend.capture.integers import bounds, clipped, combined, constant, linear, simplified
 from lazyad.frontend.capture.journal import GiveUp
 from lazyad.frontend.promotion import live, promote
+from lazyad.frontend.session import session
 from lazyad.graph.handles import ArrayNode, wrap
 from lazyad.graph.subgraphs import as_node
 from lazyad.ops.arithmetic import cast
@@ -70,7 +71,8 @@ def _positions(item: slice, size: int) -> tuple[Any, Extent | None]:
     given = [end if x is None else simplified(x) for x, end in zip((item.start, item.stop), ends)]
     span = constant(combined(linear(given[1]), linear(given[0]), -1))
     reach = [bound for limit in given for bound in bounds(limit)]
-    if span is not None and all(abs(bound) == inf or 0 <= bound <= high for bound in reach):
+    unknown = (-inf, inf) if session.interpreter.has_values else ()
+    if span is not None and all(bound in unknown or 0 <= bound <= high for bound in reach):
         assume((given[0] >= 0) & (given[1] >= 0) & (given[0] <= high) & (given[1] <= high))
         return np.maximum(given[0], 0) + np.arange(0, span, step), None
     start, stop = (
