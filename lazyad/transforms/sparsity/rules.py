@@ -157,7 +157,7 @@ def _moved(rules: Rules, call: Call, items: Sequence[Item]) -> Any:
 
 def _index(rules: Rules, call: Call, base: Item, arrays: Sequence[Item]) -> tuple[Any, list[int]]:
     """Return a call's index with 0 for each array that is unknown, and the axes of those."""
-    index, values, axes = call.params["index"], [], []
+    index, values, axes = call.params["index"], [], list[int]()
     if not arrays:
         return index, axes
     parts = [x for x in spelled_out(index, len(base.shape)) if x is not None and x is not ...]
@@ -223,7 +223,8 @@ def _times(rules: Rules, matrix: Any, sets: Any) -> Any:
         entries = np.count_nonzero(matrix)
         is_cheap = entries * sets.size <= 16 * (matrix.size + sets.size) * matrix.shape[1]
         if entries <= _SPARSE_ENOUGH * matrix.size and is_cheap:
-            found = rules.through(*np.nonzero(matrix), np.moveaxis(sets, -2, 0), len(matrix))
+            rows, columns = np.nonzero(matrix)
+            found = rules.through(rows, columns, np.moveaxis(sets, -2, 0), len(matrix))
             return np.moveaxis(found, 0, -2)
     return rules.along(sets, [-2])
 
