@@ -8,7 +8,7 @@ import numpy as np
 import lazyad as la
 from lazyad.compiler.cpu import printer
 from lazyad.compiler.passes import fusion, placement, tiling
-from lazyad.graph import pruning, record
+from lazyad.graph import liveness, record
 from lazyad.transforms import tape
 
 
@@ -69,7 +69,7 @@ def as_if_large():
         patch.multiple(tiling, _GRAIN=2, _SHORTEST_RUN=2),
         patch.multiple(placement, _RECOMPUTE_BYTES=32),
         patch.multiple(fusion, _LONGEST_LOOP_BODY=90, _LONGEST_SCALAR_BODY=30),
-        patch.multiple(pruning, LARGE=2, _BUDGET=0),
+        patch.multiple(liveness, LARGE=2, _BUDGET=0),
         patch.multiple(record, LARGE=2),
         patch.multiple(tape, _WORTH_SKIPPING=0),
         patch.multiple(printer, _WORTH_AN_INTERIOR=1),

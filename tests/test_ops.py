@@ -19,7 +19,7 @@ for module in pkgutil.iter_modules(lazyad.scipy.__path__):
     load_rules(f"scipy.{module.name}")
 # These functions reach a node only in a scope.
 STAND_INS = {
-    function: scoped(function, prunes=False)
+    function: scoped(function, frees_dead=False)
     for function in INTERCEPTS
     if (getattr(function, "__module__", None) or "").startswith("scipy")
 }

@@ -40,7 +40,7 @@ class _Loss:
 
     def split(self, params: Any, args: Sequence[Any]) -> Split:
         def on_whole(*arrays: Any) -> Any:
-            return scoped(self.function, prunes=False)(
+            return scoped(self.function, frees_dead=False)(
                 params, *in_place_of_cut(args, self.is_cut, arrays)
             )
 

@@ -133,7 +133,7 @@ class _Trace:
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         self.frame = None
-        return wraps(function)(scoped(function, prunes=False))
+        return wraps(function)(scoped(function, frees_dead=False))
 
     def __enter__(self) -> None:
         frame, self.frame = self.frame, None

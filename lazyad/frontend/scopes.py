@@ -35,8 +35,8 @@ def rewritten(function: Any) -> Function:
     return _giving_nodes(calls.rewritten(function))
 
 
-def scoped(function: Function, *, prunes: bool = True) -> Function:
-    """Return a function that runs `function` in a scope. One that prunes keeps no graph."""
+def scoped(function: Function, *, frees_dead: bool = True) -> Function:
+    """Return a function that runs `function` in a scope. With `frees_dead` it keeps no graph."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         for watch in session.watches:
@@ -44,7 +44,7 @@ def scoped(function: Function, *, prunes: bool = True) -> Function:
                 watch.has_roots = True
                 watch.reach([function], "the function")
         return run_in_scope(
-            calls.routed, function, args, kwargs, prunes=prunes, keeps_graph=not prunes
+            calls.routed, function, args, kwargs, frees_dead=frees_dead, keeps_graph=not frees_dead
         )
 
     return run
@@ -56,7 +56,7 @@ def run_in_scope(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     *,
-    prunes: bool = False,
+    frees_dead: bool = False,
     keeps_graph: bool = False,
 ) -> Any:
     state = local.state
@@ -66,9 +66,11 @@ def run_in_scope(
         return all_live(result) if PROMOTED else result
     keys: list[int] = []
     try:
-        state.scope = scope = outer or Scope(prunes=prunes)
+        state.scope = scope = outer or Scope(frees_dead=frees_dead)
         session.promoted = keys
-        session.keeps_graph = keeps_graph = keeps_graph and not (scope.prunes or scope.is_staging)
+        session.keeps_graph = keeps_graph = keeps_graph and not (
+            scope.frees_dead or scope.is_staging
+        )
         result = route(function)(*args, **kwargs)
         result = all_live(result) if PROMOTED else result
         if keys:

@@ -66,7 +66,7 @@ def _arithmetic_of(node: Node) -> Any:
     if node.shape != () or not node.inputs:
         return None
     used = node.operator
-    return _ARITHMETIC.get(used.ufunc if used.family == "python" else used.function)  # type: ignore[attr-defined]
+    return _ARITHMETIC.get(used.ufunc if used.family == "python" else used.function)
 
 
 def _known(node: Node) -> Types:

@@ -35,7 +35,7 @@ def drawn_leaf(draw: Draw, *, is_own: bool) -> Node:
     scope = local.state.scope
     if scope and not is_own:
         scope.draw_count += 1
-    if scope and scope.prunes and (is_own or not scope.is_staging):
+    if scope and scope.frees_dead and (is_own or not scope.is_staging):
         return leaf(draw())  # the function itself will run again, and seed again
     before = draw.generator.bit_generator.state
     node = leaf(draw(), scope.level if scope and scope.level else Source(may_share=True))

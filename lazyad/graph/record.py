@@ -28,10 +28,10 @@ from lazyad.graph.errstate import errors_are_raised
 from lazyad.graph.handles import NUMBER_CLASSES, ArrayNode, CachedNode, attach, wrap
 from lazyad.graph.leaves import exposure
 from lazyad.graph.ledger import forward_levels, ledger, placeholder_sources, tick
+from lazyad.graph.liveness import LARGE, free_dead
 from lazyad.graph.nodes import NO_PARAMS, Node, describe, leaf, number_type
 from lazyad.graph.open_shapes import record_whole
 from lazyad.graph.operators import Method, Operator
-from lazyad.graph.pruning import LARGE, free_dead
 from lazyad.graph.state import Scope, local
 from lazyad.graph.warning_filters import warnings_are_raised
 
@@ -80,7 +80,7 @@ def _recorded(
         handle = NUMBER_CLASSES.get(number_type(node), CachedNode)()
     handle.node = node
     handle.layout = None
-    if scope is None or not scope.prunes:
+    if scope is None or not scope.frees_dead:
         node.handle = ref(handle)
         if sources & forward_levels.bits:
             forward_levels.advance(node)

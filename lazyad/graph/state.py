@@ -26,6 +26,7 @@ class Scope:
         "draw_count",
         "draws",
         "effects",
+        "frees_dead",
         "guards",
         "is_staging",
         "keeps_effects",
@@ -35,20 +36,19 @@ class Scope:
         "nodes_left",
         "obstacle",
         "packages",
-        "prunes",
         "recorded",
         "started",
         "watched",
         "when_full",
     )
 
-    def __init__(self, *, is_staging: bool = False, prunes: bool = False) -> None:
+    def __init__(self, *, is_staging: bool = False, frees_dead: bool = False) -> None:
         #: The latest guard, which leads back to the earlier ones.
         self.guards: tuple[Any, ...] = ()
         #: The calls that may raise, which count even if nothing uses their results.
         #: A transform lists them only for whoever will make them again: jit, vmap or a region.
         self.effects: list[Any] = []
-        self.keeps_effects = is_staging or not prunes
+        self.keeps_effects = is_staging or not frees_dead
         #: The sources whose nodes may be replayed, or carry tangents. That is all of them, but for
         #: the level of a reverse-mode transform that opened the scope: see record.py.
         self.needs_checks = -1
@@ -69,8 +69,8 @@ class Scope:
         #: Installed packages whose functions are being transformed, and so count as the user's.
         self.packages: set[str] = set()
         #: It is a transform's, so nobody will look into its graph.
-        self.prunes = prunes
-        #: The state of pruning.py: caches that only the user may still want, each with the nodes
+        self.frees_dead = frees_dead
+        #: The state of liveness.py: caches that only the user may still want, each with the nodes
         #: that count as holding it, and when the scope began.
         self.watched: dict[Any, Any] = {}
         self.started = tick() - 32  # so that a large array counts from the first node on

@@ -23,9 +23,9 @@ from lazyad.graph.errstate import IGNORING, current_settings, set_settings
 from lazyad.graph.gradients import Structured, fit, passed_on, zeros_for
 from lazyad.graph.handles import ArrayNode, CachedNode, as_constant, as_gradient, as_operand, wrap
 from lazyad.graph.ledger import Source
+from lazyad.graph.liveness import operands_read
 from lazyad.graph.nodes import Node, ancestors, leaf, outline_of
 from lazyad.graph.operators import Broadcasted, Method, Operator
-from lazyad.graph.pruning import operands_read
 from lazyad.graph.record import apply, capture, unpack
 from lazyad.graph.state import local, modes
 from lazyad.graph.transfers import moved

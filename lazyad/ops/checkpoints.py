@@ -42,7 +42,7 @@ def _rule(wanted: Sequence[bool], grads: Any, outputs: Any, *arrays: Any, body: 
     scope = local.state.scope
     if scope and scope.is_staging:
         arrays = tuple(apply(BARRIER, (x,)) if _is_varying_array(x) else x for x in arrays)
-    with modes(scope=scope or Scope(prunes=True)):
+    with modes(scope=scope or Scope(frees_dead=True)):
         return pulled_back(body.inline, wanted, grads, arrays)
 
 

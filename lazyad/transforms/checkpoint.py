@@ -27,7 +27,7 @@ def checkpoint(fun: Callable[..., Any]) -> Callable[..., Any]:
         if not (given or local.state.scope):
             return fun(*args, **kwargs)
         started = tick()
-        result = scoped(fun, prunes=False)(*args, **kwargs)
+        result = scoped(fun, frees_dead=False)(*args, **kwargs)
         enclose(flatten(result)[0] + given, started)  # an argument may have been written to
         return result
 

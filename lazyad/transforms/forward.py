@@ -21,8 +21,8 @@ from lazyad.graph.errstate import IGNORING, current_settings, reset_settings, se
 from lazyad.graph.escapes import survivors
 from lazyad.graph.handles import ArrayNode, CachedNode, wrap
 from lazyad.graph.ledger import Source, SourceSet, forward_levels, ledger
+from lazyad.graph.liveness import keep_with
 from lazyad.graph.nodes import Annotation, Node, ancestors, make_leaf
-from lazyad.graph.pruning import keep_with
 from lazyad.graph.record import PICK
 from lazyad.graph.rewriting import stopped_levels
 from lazyad.graph.state import local

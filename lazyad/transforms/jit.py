@@ -48,7 +48,7 @@ class _Jitted(PlanCache[Any]):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: Any) -> Any:
         """Handle every call but a plain replay of the most recent version."""
         if local.state.scope or any(isinstance(x, ArrayNode) for x in flatten((args, kwargs))[0]):
-            return scoped(self.function, prunes=False)(*args, **kwargs)
+            return scoped(self.function, frees_dead=False)(*args, **kwargs)
         result = MISS if self.obstacle or errors_are_raised() else self._run(args, kwargs, tried)
         if result is not MISS:
             return result

@@ -102,7 +102,7 @@ class Tape:
             state.lazy = False
             state.allowed |= level.bit
             if (scope := state.scope) is None:
-                self._scope = state.scope = scope = Scope(prunes=True)
+                self._scope = state.scope = scope = Scope(frees_dead=True)
                 scope.recorded = []
                 scope.needs_checks = ~level.bit if self.is_reverse else -1
             outlines = []

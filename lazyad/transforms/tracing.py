@@ -67,7 +67,7 @@ class _Trace:
         self.watch = Watch(function, *arguments.static_objects())
         self.data_tests = arguments.data_tests()
         self.borrowed, self.started = BorrowedArrays(), tick()
-        self.scope = Scope(is_staging=True, prunes=True)
+        self.scope = Scope(is_staging=True, frees_dead=True)
         self.scope.nodes_left = limits.LARGEST_GRAPH
         self.scope.level = Source(may_share=False)
         #: What the function is given. An array that was passed twice is one node.

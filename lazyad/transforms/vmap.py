@@ -172,7 +172,7 @@ def _along(operand: Operand, size: int, axis: int) -> Any:
 
 def on_batches(fun: OnExample, arrays: Sequence[Any], size: int) -> list[Any]:
     """Map one of lazyad's own pure functions, which gives a list, along the first axis."""
-    scope = local.state.scope or Scope(prunes=True)
+    scope = local.state.scope or Scope(frees_dead=True)
     with modes(lazy=local.state.lazy and scope.is_staging, scope=scope):
         batches = [wrap(leaf(array)) for array in arrays]
         first = _FirstExample(fun, batches, scope)
@@ -239,7 +239,7 @@ def vmap(
     @restoring_modes
     def mapped(*args: Any, **kwargs: Any) -> Any:
         outer = local.state.scope
-        scope = outer or Scope(prunes=True)
+        scope = outer or Scope(frees_dead=True)
         scope.recorded = scope.recorded if outer else []
         with modes(lazy=False, scope=scope):
             result = _vmap(scoped(fun), in_axes, out_axes, axis_size, args, kwargs)

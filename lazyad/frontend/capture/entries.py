@@ -48,7 +48,7 @@ _CALL, _ELEMENT = 4e-6, 2e-9
 LEAST_CALLS = 1000
 #: Eagerly, in seconds: a loop that is captured at once, and one that is once all its runs so far
 #: have cost as much as compiling it.
-WORTH_COMPILING, _WORTH_CAPTURING, _COMPILING = 0.05, 0.01, 1.0
+WORTH_COMPILING, _WORTH_CAPTURING, _COMPILING = 0.05, 0.01, 0.25
 #: How many steps a loop with no bound is taken to have.
 _SOME_STEPS = 100
 

@@ -47,7 +47,7 @@ def as_matrix(entries: Any, pattern: Pattern) -> Any:
     dtype = np.int32 if max(len(pattern.indices), *pattern.shape) < 2**31 else np.int64
     parts = entries, pattern.indices.astype(dtype), pattern.indptr.astype(dtype)
     if isinstance(entries, ArrayNode):
-        return scoped(csr_array, prunes=False)(parts, shape=pattern.shape)
+        return scoped(csr_array, frees_dead=False)(parts, shape=pattern.shape)
     matrix = csr_array(parts, shape=pattern.shape)
     if (scope := local.state.scope) and scope.is_staging:
         _staged[id(matrix)] = matrix
