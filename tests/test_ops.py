@@ -259,6 +259,8 @@ def test_complex_values_and_derivatives(function, sample):
         call, expected = (lambda *xs, f=call: [abs(y) for y in f(*xs)]), list(map(abs, expected))
     if function is np.unique_values:  # its order is arbitrary
         call, expected = (lambda *xs, f=call: [np.sort(f(*xs)[0])]), [np.sort(expected[0])]
+    if function.__name__ == "lstsq":  # the newest SciPy gives its real residuals a complex dtype
+        expected = [expected[0], *(np.real(part)[()] for part in expected[1:])]
     if function is np.linalg.cond:  # before NumPy 2.3, its dtype was complex
         expected = [np.real_if_close(expected[0])[()]]
     assert_same([la.value(y) for y in call(*as_variables(arrays))], expected, 1e-11)

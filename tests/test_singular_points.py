@@ -145,7 +145,7 @@ def top_pair(x):
     ("f", "point"),
     [
         (top_pair, X),
-        (lambda x: np.linalg.eig(np.diag([1, 1, 0]) + np.outer(x, EYE[2]))[1][0, 2] ** 2, X),
+        (lambda x: np.linalg.eig(np.diag([1, 1, 0]) + np.outer(x, EYE[2]))[1][0, 2].real ** 2, X),
         (lambda x: svd(np.outer(x, Y))[0][0, 0] ** 2, X),
         (lambda x: svd(np.outer(x, [1, 0]))[0][0, 0] ** 2, X),
         (lambda a: (svd(a)[0][:, 0] @ X) ** 2, np.diag([1, 1e-12, 1e-13])),
@@ -162,7 +162,14 @@ def test_equal_values_that_the_result_does_not_need_are_fine(f, point):
 def test_the_spectral_norm_at_low_rank_and_at_inf(mode):
     found = mode(la.hessian(lambda x: norm(np.outer(x, Y), 2)))(X)
     assert_allclose(found, norm(Y) / norm(X) * (EYE - np.outer(X, X) / (X @ X)))
-    assert np.isnan(la.value_and_grad(lambda a: norm(a, 2))(np.diag([np.inf, 1, 1]))[0])
+    infinite, step = np.diag([np.inf, 1, 1]), la.value_and_grad(lambda a: norm(a, 2))
+    try:
+        norm(infinite, 2)
+    except LinAlgError:  # newer versions of NumPy refuse it
+        with pytest.raises(LinAlgError):
+            step(infinite)
+    else:
+        assert np.isnan(step(infinite)[0])
     with pytest.raises(LinAlgError):
         mode(la.grad(lambda a: np.sum(np.linalg.pinv(a))))(np.diag([np.inf, 1, 1]))
 

@@ -310,6 +310,8 @@ class Watch:
     def enter_unrewritten(self, code: CodeType, names: dict[str, Any]) -> None:
         """The same for code whose reads cannot be seen, so that all that it names is exposed."""
         module = names.get("__name__", "")
+        if "random" in code.co_names and names.get("random") is random:
+            self.reach([global_generator(random)], "random")
         if module == "os" and code.co_qualname.startswith(type(os.environ).__name__):
             self.reach([environment_table()], "os.environ")
         elif module == "random":
