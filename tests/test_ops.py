@@ -250,6 +250,10 @@ def complex_case(function, sample):
         return None
 
 
+def real_residuals(parts):
+    return [np.real(part) if position == 1 else part for position, part in enumerate(parts)]
+
+
 @pytest.mark.parametrize(
     ("function", "sample"), [case for case in CASES if complex_case(*case.values)]
 )
@@ -260,7 +264,7 @@ def test_complex_values_and_derivatives(function, sample):
     if function is np.unique_values:  # its order is arbitrary
         call, expected = (lambda *xs, f=call: [np.sort(f(*xs)[0])]), [np.sort(expected[0])]
     if function.__name__ == "lstsq":  # the newest SciPy gives its real residuals a complex dtype
-        expected = [expected[0], *(np.real(part)[()] for part in expected[1:])]
+        call, expected = (lambda *xs, f=call: real_residuals(f(*xs))), real_residuals(expected)
     if function is np.linalg.cond:  # before NumPy 2.3, its dtype was complex
         expected = [np.real_if_close(expected[0])[()]]
     assert_same([la.value(y) for y in call(*as_variables(arrays))], expected, 1e-11)
