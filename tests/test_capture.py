@@ -303,3 +303,20 @@ def test_a_type_that_a_loop_has_hidden_is_refused():
 
     with captured(), pytest.raises(la.UnsupportedError, match="tests the type of a number"):
         la.jit(program)(P)
+
+
+@MODES
+@pytest.mark.parametrize(
+    "differs", [lambda a, b: not np.array_equal(a, b), lambda a, b: (a != b).any()]
+)
+def test_a_warm_cache_of_the_last_point_is_refused(differs, mode):
+    last = {}
+
+    def program(p):
+        if not last or differs(p, last["at"]):
+            last["at"], last["cost"] = p.copy(), p @ p
+        return last["cost"]
+
+    program(P)
+    with pytest.raises(la.ConversionError, match="equal to a stored array"):
+        mode(la.grad(program))(P)

@@ -109,6 +109,13 @@ def _refuse_memo(a: Node, b: Node) -> None:
             )
 
 
+def refuse_memo_test(node: Node) -> None:
+    """Do that for a truth value that is recorded as a branch, and so is never read."""
+    test, *operands = _compared(node)
+    if len(operands) == 2 and test.operator.name in _SAME and all(x.computed for x in operands):
+        _refuse_memo(*operands)
+
+
 def _shown(array: ArrayNode) -> Any:
     """Return the value for printing. Under jit the text may be a result, so it is guarded."""
     scope = local.state.scope

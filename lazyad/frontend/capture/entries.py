@@ -15,6 +15,7 @@ from math import prod
 from types import FrameType
 from typing import Any, NamedTuple
 
+from lazyad.dispatch.exits import refuse_memo_test
 from lazyad.errors import Location
 from lazyad.frontend.calls import routed
 from lazyad.frontend.capture import lists
@@ -368,6 +369,7 @@ def is_captured(site: Site, test: Any) -> bool:
 @helper
 def negated(value: Any) -> Any:
     if isinstance(value, ArrayNode) and not value.shape and is_undecided(value):
+        refuse_memo_test(value.node)
         return python_number(value == 0)
     return not exposed(value)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from lazyad.dispatch.exits import refuse_memo_test
 from lazyad.dispatch.replacements import REPLACEMENTS
 from lazyad.frontend import operations
 from lazyad.frontend.calls import ROUTES, python_method, rewritten, routed
@@ -285,6 +286,7 @@ class Evaluator:
                 if python_method(type(value), "__bool__") and not isinstance(value, ArrayNode)
                 else bool(operations.exposed(value))
             )
+        refuse_memo_test(value.node)
         if value.size != 1:
             raise ValueError("the truth value of an array is ambiguous")
         value = value.reshape(())[()] if value.shape else value
