@@ -17,6 +17,7 @@ from lazyad.graph.internals import NO_VALUE
 from lazyad.graph.nodes import describe, leaf
 from lazyad.graph.operators import Broadcasted
 from lazyad.graph.state import modes
+from lazyad.graph.subgraphs import as_number, as_scalar
 from lazyad.ops.indexing import ARRAY, spelled_out
 from lazyad.ops.selection import in_reverse_order
 
@@ -158,7 +159,7 @@ class StandardDevice(Device):
     def _elementwise(self, operator: Any, dtype: Any, /, *values: Any, **params: Any) -> Any:
         xp, function = self.xp, operator.function
         self._refuse(operator, params, but=("dtype", "order"))  # a device's layout is not visible
-        if function in (np.astype, np.copy):
+        if function in (np.astype, np.copy, as_number, as_scalar):
             return xp.asarray(self.cast(values[0], dtype), copy=True)
         if operator.name == "binary_exponent":
             return self.function("frexp")(self.place(values[0]))[1]
