@@ -180,6 +180,8 @@ class Site:
         self.text, self.node, self.assigned = text, node, assigned
         #: How often it has been reached, and the call from which a capture is worth trying again.
         self.visits = self.next_attempt = 0
+        #: When a capture last failed.
+        self.failed_at = 0
         #: Estimates, in seconds: one step when it is written out, and all such steps so far.
         self.step_cost: float | None = None
         self.spent = 0.0

@@ -164,6 +164,14 @@ def _failed(site: Site, error: BaseException) -> None:
     is_own = isinstance(error, GiveUp)
     cause = str(error).partition("\n")[0] if is_own else _explained(error)
     site.obstacle, site.next_attempt = cause, 2 * site.visits + 1
+    site.failed_at = tick()
+
+
+def _is_waiting(site: Site) -> bool:
+    """A trace is used for long, so it tries again whatever went wrong in an earlier call."""
+    scope = local.state.scope
+    is_new_trace = scope is not None and scope.is_staging and site.failed_at < scope.started
+    return site.visits < site.next_attempt and not is_new_trace
 
 
 def _explained(error: BaseException) -> str:
@@ -236,7 +244,7 @@ def for_steps(site: Site, values: Any) -> Any:
     plain = values if type(values) is Steps else iterable(values)
     if steps is None or steps.length < LEAST_STEPS or not _is_worth_trying(site, steps.length):
         return plain
-    if site.visits < site.next_attempt:
+    if _is_waiting(site):
         _report(site, sys._getframe(1))
         return plain
     return _stepped(site, steps, iter(plain))
@@ -276,7 +284,7 @@ def while_steps(site: Site) -> Iterator[None]:
             or _is_recorded()
             or (done > LEAST_STEPS and (tick() - started) * _CALL >= WORTH_COMPILING)
         )
-        if is_long and (site.visits < site.next_attempt or not _may_capture()):
+        if is_long and (_is_waiting(site) or not _may_capture()):
             _report(site, sys._getframe(1))
             break
         if is_long:
@@ -331,7 +339,7 @@ def captured_result() -> Any:
 
 def _branch(site: Site, real: FrameType, run: Callable[[Interpreter], Any]) -> bool:
     site.visits += 1
-    if site.visits < site.next_attempt or not _may_capture():
+    if _is_waiting(site) or not _may_capture():
         return False
     try:
         session.outcome = _capture(site, real, run)
@@ -385,7 +393,7 @@ def is_listed(site: Site, values: Any) -> bool:
             _region(site, loop, steps, 0, False, interpreter)
             return interpreter.frame.variables[".items"]
 
-        if site.visits >= site.next_attempt:
+        if not _is_waiting(site):
             try:
                 session.outcome = _capture(site, sys._getframe(1), run)
                 return True
