@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from capturing import captured
 from kernel_kinds import simulation
 from loop_programs import PROGRAMS
 from numpy.testing import assert_allclose
@@ -23,4 +24,6 @@ def test_recorded_loops(name, cupy):
 
 
 def test_pythons_loops_and_branches(cupy):
-    assert_same_on_gpu(cupy, la.value_and_grad(simulation), np.array([0.9, 0.2]))
+    with captured() as (regions, obstacles):
+        assert_same_on_gpu(cupy, la.value_and_grad(simulation), np.array([0.9, 0.2]))
+    assert regions and not obstacles

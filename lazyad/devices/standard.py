@@ -17,7 +17,7 @@ from lazyad.graph.internals import NO_VALUE
 from lazyad.graph.nodes import describe, leaf
 from lazyad.graph.operators import Broadcasted
 from lazyad.graph.state import modes
-from lazyad.graph.subgraphs import as_number, as_scalar
+from lazyad.graph.subgraphs import as_number
 from lazyad.ops.indexing import ARRAY, spelled_out
 from lazyad.ops.selection import in_reverse_order
 
@@ -154,12 +154,12 @@ class StandardDevice(Device):
         """The remarks are for the rule or for an error's message, and never change the value."""
         return self.place(x)
 
-    _barrier = _transfer = _identity
+    _barrier = _transfer = _scalar = _identity
 
     def _elementwise(self, operator: Any, dtype: Any, /, *values: Any, **params: Any) -> Any:
         xp, function = self.xp, operator.function
         self._refuse(operator, params, but=("dtype", "order"))  # a device's layout is not visible
-        if function in (np.astype, np.copy, as_number, as_scalar):
+        if function in (np.astype, np.copy, as_number):
             return xp.asarray(self.cast(values[0], dtype), copy=True)
         if operator.name == "binary_exponent":
             return self.function("frexp")(self.place(values[0]))[1]
